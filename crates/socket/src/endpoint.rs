@@ -1,0 +1,140 @@
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use crate::parse::{self, EndpointError};
+
+/// A host and a port, checked but not yet looked up.
+///
+/// | Written as | Meaning |
+/// |---|---|
+/// | `host:80`, `tcp://host:80`, `('host', 80)` | A name |
+/// | `127.0.0.1:80`, `[::1]:80`, `[fe80::1%eth0]:80` | An address, which no resolver sees |
+/// | `*:80`, `[::]:80` | Every interface, over both families |
+/// | `host:0` | Any free port, for listening |
+/// | `host:9000-9010` | The first free port, both ends included, for listening |
+///
+/// Surrounding white space, quotes and a byte-order mark are ignored, as is the case of a name.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Endpoint {
+    pub(crate) host: Host,
+    pub(crate) ports: RangeInclusive<u16>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Host {
+    Name(Box<str>),
+    /// The port is always 0. An `IpAddr` could not hold the zone of a link-local address.
+    Literal(SocketAddr),
+}
+
+impl Endpoint {
+    /// Joins a host and a port that were given apart. An IPv6 host needs no brackets here.
+    pub fn new(host: &str, port: u16) -> Result<Self, EndpointError> {
+        Ok(Self { host: parse::lone_host(host)?, ports: port..=port })
+    }
+
+    /// The name or address, without brackets.
+    pub fn host(&self) -> String {
+        match &self.host {
+            Host::Name(name) => name.to_string(),
+            Host::Literal(SocketAddr::V6(addr)) if addr.scope_id() != 0 => {
+                format!("{}%{}", addr.ip(), addr.scope_id())
+            }
+            Host::Literal(addr) => addr.ip().to_string(),
+        }
+    }
+
+    /// The port, or the first port of a range.
+    pub fn port(&self) -> u16 {
+        *self.ports.start()
+    }
+
+    /// Every port that a listener may take.
+    pub fn ports(&self) -> RangeInclusive<u16> {
+        self.ports.clone()
+    }
+
+    /// The same host with another port.
+    #[must_use]
+    pub fn with_port(&self, port: u16) -> Self {
+        Self { host: self.host.clone(), ports: port..=port }
+    }
+
+    /// The socket address, unless the host is a name.
+    pub fn socket_addr(&self) -> Option<SocketAddr> {
+        let Host::Literal(mut addr) = self.host else { return None };
+        addr.set_port(self.port());
+        Some(addr)
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = EndpointError;
+
+    fn from_str(text: &str) -> Result<Self, EndpointError> {
+        parse::endpoint(text)
+    }
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(mut addr: SocketAddr) -> Self {
+        let port = addr.port();
+        addr.set_port(0);
+        Self { host: Host::Literal(addr), ports: port..=port }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.socket_addr() {
+            Some(addr) => write!(f, "{addr}")?,
+            None => write!(f, "{}:{}", self.host(), self.port())?,
+        }
+        if self.ports.len() > 1 {
+            write!(f, "-{}", self.ports.end())?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint({self})")
+    }
+}
+
+/// Anything that names an [`Endpoint`]: text, a socket address, or a host with a port.
+pub trait ToEndpoint {
+    /// Converts without any look-up.
+    fn to_endpoint(&self) -> Result<Endpoint, EndpointError>;
+}
+
+impl<T: ToEndpoint + ?Sized> ToEndpoint for &T {
+    fn to_endpoint(&self) -> Result<Endpoint, EndpointError> {
+        T::to_endpoint(self)
+    }
+}
+
+macro_rules! to_endpoint {
+    ($($($source:ty),+ => |$value:ident| $convert:expr;)+) => {$($(
+        impl ToEndpoint for $source {
+            fn to_endpoint(&self) -> Result<Endpoint, EndpointError> {
+                let $value = self;
+                $convert
+            }
+        }
+    )+)+};
+}
+
+to_endpoint! {
+    Endpoint => |endpoint| Ok(endpoint.clone());
+    str, String => |text| text.parse();
+    (&str, u16) => |pair| Endpoint::new(pair.0, pair.1);
+    (String, u16) => |pair| Endpoint::new(&pair.0, pair.1);
+    SocketAddr => |addr| Ok(Endpoint::from(*addr));
+    (IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16) => |addr| {
+        Ok(SocketAddr::from(*addr).into())
+    };
+}

@@ -1,0 +1,33 @@
+//! What both ends of a TCP connection share: addresses, name look-up and socket options.
+//!
+//! ```
+//! use musterpoint_socket::Endpoint;
+//!
+//! let endpoint: Endpoint = "tcp://[::1]:29500".parse()?;
+//! assert_eq!(endpoint, Endpoint::new("::1", 29500)?);
+//! # Ok::<(), musterpoint_socket::EndpointError>(())
+//! ```
+
+mod endpoint;
+mod family;
+mod options;
+mod parse;
+mod resolve;
+mod stream;
+#[cfg(unix)]
+pub mod urgent;
+
+#[doc(hidden)]
+pub mod internal;
+
+pub use endpoint::{Endpoint, ToEndpoint};
+pub use family::Family;
+pub use options::{Keepalive, SocketOptions};
+pub use parse::{EndpointError, EndpointErrorKind};
+pub use resolve::{Resolver, SystemResolver};
+pub use stream::{pending_error, wait_for_input};
+
+/// This machine's name, which other hosts may be unable to resolve.
+pub fn host_name() -> String {
+    gethostname::gethostname().to_string_lossy().into_owned()
+}

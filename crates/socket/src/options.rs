@@ -1,0 +1,123 @@
+use std::io;
+use std::time::Duration;
+
+use socket2::{SockRef, Socket, TcpKeepalive};
+use tokio::net::TcpStream;
+
+/// TCP options for either end of a connection. No-delay and keepalive are on by default.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub struct SocketOptions {
+    no_delay: bool,
+    keepalive: Option<Keepalive>,
+    user_timeout: Option<Duration>,
+    send_buffer_size: Option<usize>,
+    recv_buffer_size: Option<usize>,
+}
+
+impl Default for SocketOptions {
+    fn default() -> Self {
+        Self {
+            no_delay: true,
+            keepalive: Some(Keepalive::default()),
+            user_timeout: None,
+            send_buffer_size: None,
+            recv_buffer_size: None,
+        }
+    }
+}
+
+impl SocketOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether small writes leave at once (`TCP_NODELAY`).
+    pub fn no_delay(self, no_delay: bool) -> Self {
+        Self { no_delay, ..self }
+    }
+
+    /// How an idle connection is probed, or `None` for not at all.
+    pub fn keepalive(self, keepalive: impl Into<Option<Keepalive>>) -> Self {
+        Self { keepalive: keepalive.into(), ..self }
+    }
+
+    /// How long sent data may go unacknowledged (`TCP_USER_TIMEOUT`). Only Linux has this option.
+    ///
+    /// It also ends a connection whose peer leaves its receive buffer full for that long.
+    pub fn user_timeout(self, timeout: Duration) -> Self {
+        Self { user_timeout: Some(timeout), ..self }
+    }
+
+    /// Fixes the kernel's send buffer, which otherwise sizes itself.
+    pub fn send_buffer_size(self, bytes: usize) -> Self {
+        Self { send_buffer_size: Some(bytes), ..self }
+    }
+
+    /// Fixes the kernel's receive buffer, which otherwise sizes itself.
+    pub fn recv_buffer_size(self, bytes: usize) -> Self {
+        Self { recv_buffer_size: Some(bytes), ..self }
+    }
+
+    /// Sets these options on an open connection.
+    pub fn apply(&self, stream: &TcpStream) -> io::Result<()> {
+        self.apply_to(&SockRef::from(stream))
+    }
+
+    pub(crate) fn apply_to(&self, socket: &Socket) -> io::Result<()> {
+        /// The kernel takes these values as a C `int`.
+        const MAX: usize = i32::MAX as usize;
+
+        socket.set_tcp_nodelay(self.no_delay)?;
+        match self.keepalive {
+            Some(keepalive) => socket.set_tcp_keepalive(&keepalive.into_socket2())?,
+            None => socket.set_keepalive(false)?,
+        }
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        if let Some(timeout) = self.user_timeout {
+            let [least, most] = [1, MAX as u64].map(Duration::from_millis);
+            socket.set_tcp_user_timeout(Some(timeout.clamp(least, most)))?;
+        }
+        if let Some(bytes) = self.send_buffer_size {
+            socket.set_send_buffer_size(bytes.min(MAX))?;
+        }
+        if let Some(bytes) = self.recv_buffer_size {
+            socket.set_recv_buffer_size(bytes.min(MAX))?;
+        }
+        Ok(())
+    }
+}
+
+/// When the kernel probes an idle connection, and when it gives the peer up.
+///
+/// The default probes after 60 s, inside the idle limit of common load balancers, and then every
+/// 10 s, 6 times.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Keepalive {
+    idle: Duration,
+    interval: Duration,
+    probes: u32,
+}
+
+impl Default for Keepalive {
+    fn default() -> Self {
+        Self::new(Duration::from_secs(60), Duration::from_secs(10), 6)
+    }
+}
+
+impl Keepalive {
+    /// Probes after `idle` and then every `interval`, until `probes` in a row go unanswered.
+    ///
+    /// Values are brought into the range that Linux takes: 1 to 32,767 whole seconds, and 1 to
+    /// 127 probes.
+    pub fn new(idle: Duration, interval: Duration, probes: u32) -> Self {
+        let seconds = |time: Duration| Duration::from_secs(time.as_secs().clamp(1, 32_767));
+        Self { idle: seconds(idle), interval: seconds(interval), probes: probes.clamp(1, 127) }
+    }
+
+    fn into_socket2(self) -> TcpKeepalive {
+        let Self { idle, interval, probes } = self;
+        TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(probes)
+    }
+}

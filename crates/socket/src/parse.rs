@@ -1,0 +1,185 @@
+//! Reads endpoints as they arrive from shells, files and other tools.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::ops::RangeInclusive;
+
+use crate::endpoint::{Endpoint, Host};
+use crate::internal::Printable;
+
+/// The limits of RFC 1035, section 2.3.4, for a name in dotted form.
+const MAX_NAME_LEN: usize = 253;
+const MAX_LABEL_LEN: usize = 63;
+
+/// Text that is not an endpoint. The message gives the cause and the right form.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("invalid endpoint \"{input}\": {}", kind.advice())]
+pub struct EndpointError {
+    input: String,
+    kind: EndpointErrorKind,
+}
+
+/// What is wrong with an endpoint.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EndpointErrorKind {
+    /// There is no host.
+    MissingHost,
+    /// There is no port.
+    MissingPort,
+    /// The host is neither an address nor a possible name.
+    InvalidHost,
+    /// The port is not a number up to 65535 or an ascending range of them.
+    InvalidPort,
+    /// An IPv6 address has no brackets to set it apart from the port.
+    MissingBrackets,
+    /// The zone of an IPv6 address is not an interface of this host.
+    UnknownZone,
+    /// The scheme is not `tcp`.
+    UnsupportedScheme,
+}
+
+use EndpointErrorKind as Kind;
+
+impl EndpointError {
+    /// What is wrong.
+    pub fn kind(&self) -> EndpointErrorKind {
+        self.kind
+    }
+
+    fn new(input: &str, kind: Kind) -> Self {
+        Self { input: Printable(input.as_bytes()).to_string(), kind }
+    }
+}
+
+impl Kind {
+    fn advice(self) -> &'static str {
+        match self {
+            Self::MissingHost => {
+                "the host is empty; write HOST:PORT, or *:PORT to listen on every interface"
+            }
+            Self::MissingPort => "the port is missing; write HOST:PORT, as in localhost:29500",
+            Self::InvalidHost => {
+                "the host is not an IP address or a host name; \
+                 write it as in node-1:29500, 127.0.0.1:29500 or [::1]:29500"
+            }
+            Self::InvalidPort => {
+                "the port must be a number from 0 to 65535, or a range such as 9000-9010"
+            }
+            Self::MissingBrackets => "an IPv6 address needs brackets, as in [::1]:29500",
+            Self::UnknownZone => {
+                "the zone after % is not an interface of this host; give its name or index"
+            }
+            Self::UnsupportedScheme => "the only scheme is tcp; write HOST:PORT or tcp://HOST:PORT",
+        }
+    }
+}
+
+impl From<EndpointError> for io::Error {
+    fn from(error: EndpointError) -> Self {
+        Self::new(io::ErrorKind::InvalidInput, error)
+    }
+}
+
+pub(crate) fn endpoint(input: &str) -> Result<Endpoint, EndpointError> {
+    split(unwrap(input))
+        .and_then(|(name, port)| Ok(Endpoint { host: host(name)?, ports: ports(port)? }))
+        .map_err(|kind| EndpointError::new(input, kind))
+}
+
+pub(crate) fn lone_host(input: &str) -> Result<Host, EndpointError> {
+    host(unwrap(input)).map_err(|kind| EndpointError::new(input, kind))
+}
+
+/// Removes what shells, editors and `.env` files leave around a value.
+fn unwrap(text: &str) -> &str {
+    const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
+    let padding = |c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}');
+    let text = text.trim_matches(padding);
+    let unquoted = QUOTES.iter().find_map(|&(open, close)| enclosed(text, open, close));
+    unquoted.unwrap_or(text).trim_matches(padding)
+}
+
+fn enclosed(text: &str, open: char, close: char) -> Option<&str> {
+    text.strip_prefix(open)?.strip_suffix(close)
+}
+
+fn split(text: &str) -> Result<(&str, &str), Kind> {
+    if let Some(pair) = enclosed(text, '(', ')') {
+        let (host, port) = pair.split_once(',').ok_or(Kind::MissingPort)?;
+        return Ok((unwrap(host), unwrap(port)));
+    }
+    let text = match text.split_once("://") {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => rest.trim_end_matches('/'),
+        Some(_) => return Err(Kind::UnsupportedScheme),
+        None => text,
+    };
+    match text.rsplit_once(':') {
+        None if text.bytes().all(|byte| byte.is_ascii_digit()) => Err(Kind::MissingHost),
+        None => Err(Kind::MissingPort),
+        Some(_) if text.ends_with(']') => Err(Kind::MissingPort),
+        Some((host, _)) if host.contains(':') && !host.starts_with('[') => {
+            Err(Kind::MissingBrackets)
+        }
+        Some((host, port)) => Ok((host.trim(), port.trim())),
+    }
+}
+
+fn ports(text: &str) -> Result<RangeInclusive<u16>, Kind> {
+    let number = |digits: &str| digits.trim().parse::<u16>().map_err(|_| Kind::InvalidPort);
+    match text.split_once('-') {
+        None if text.is_empty() => Err(Kind::MissingPort),
+        None => number(text).map(|port| port..=port),
+        Some((first, last)) => match (number(first)?, number(last)?) {
+            (first @ 1.., last) if first <= last => Ok(first..=last),
+            _ => Err(Kind::InvalidPort),
+        },
+    }
+}
+
+fn host(text: &str) -> Result<Host, Kind> {
+    match (text, enclosed(text, '[', ']')) {
+        ("", _) => Err(Kind::MissingHost),
+        ("*", _) => Ok(Host::Literal((Ipv6Addr::UNSPECIFIED, 0).into())),
+        (_, Some(inner)) => ipv6(inner),
+        _ if text.contains(':') => ipv6(text),
+        _ => match text.parse::<Ipv4Addr>() {
+            Ok(ip) => Ok(Host::Literal((ip, 0).into())),
+            Err(_) if is_name(text) => Ok(Host::Name(text.to_ascii_lowercase().into())),
+            Err(_) => Err(Kind::InvalidHost),
+        },
+    }
+}
+
+fn ipv6(text: &str) -> Result<Host, Kind> {
+    let (ip, zone) = text.split_once('%').unwrap_or((text, "0"));
+    let ip = ip.parse().map_err(|_| Kind::InvalidHost)?;
+    let zone = zone.parse().ok().or_else(|| interface_index(zone)).ok_or(Kind::UnknownZone)?;
+    Ok(Host::Literal(SocketAddr::V6(SocketAddrV6::new(ip, 0, 0, zone))))
+}
+
+#[cfg(unix)]
+fn interface_index(name: &str) -> Option<u32> {
+    nix::net::if_::if_nametoindex(name).ok()
+}
+
+/// Windows writes zones as numbers.
+#[cfg(not(unix))]
+fn interface_index(_name: &str) -> Option<u32> {
+    None
+}
+
+fn is_name(text: &str) -> bool {
+    let text = text.strip_suffix('.').unwrap_or(text);
+    // Underscores are outside RFC 1123, but container names have them.
+    let is_label = |label: &str| {
+        (1..=MAX_LABEL_LEN).contains(&label.len())
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    // The C library would read `10.1`, `010.0.0.1` or `0x7f.1` as some address nobody meant.
+    let is_number = |label: &str| match label.strip_prefix("0x").or(label.strip_prefix("0X")) {
+        Some(digits) => digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
+        None => label.bytes().all(|byte| byte.is_ascii_digit()),
+    };
+    text.len() <= MAX_NAME_LEN && text.split('.').all(is_label) && !text.split('.').all(is_number)
+}

@@ -1,0 +1,24 @@
+use std::io;
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+
+/// Waits until a read would return at once, and gives `false` if `timeout` passes first.
+///
+/// The end of the stream counts as input.
+///
+/// # Cancel safety
+///
+/// Cancel safe: it consumes nothing.
+pub async fn wait_for_input(stream: &TcpStream, timeout: Duration) -> io::Result<bool> {
+    // Readiness alone may be stale, so look at the socket.
+    match tokio::time::timeout(timeout, stream.peek(&mut [0])).await {
+        Ok(peeked) => peeked.map(|_| true),
+        Err(_) => Ok(false),
+    }
+}
+
+/// Takes the error that the kernel holds for this socket (`SO_ERROR`), if there is one.
+pub fn pending_error(stream: &TcpStream) -> Option<io::Error> {
+    stream.take_error().unwrap_or_else(Some)
+}

@@ -1,0 +1,75 @@
+//! TCP urgent data: one byte that overtakes the stream, and the mark that it leaves there.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use nix::errno::Errno;
+use nix::sys::socket::{self, MsgFlags};
+use socket2::SockRef;
+use tokio::io::Interest;
+use tokio::net::TcpStream;
+
+/// Sends one urgent byte.
+///
+/// # Cancel safety
+///
+/// Cancel safe: a call that did not complete sent nothing.
+pub async fn send(stream: &TcpStream, byte: u8) -> io::Result<()> {
+    let send = || SockRef::from(stream).send_out_of_band(&[byte]).map(drop);
+    stream.async_io(Interest::WRITABLE, send).await
+}
+
+/// Waits for an urgent byte, and gives `None` if the peer closes without one.
+///
+/// # Cancel safety
+///
+/// Cancel safe: a call that did not complete took nothing.
+pub async fn recv(stream: &TcpStream) -> io::Result<Option<u8>> {
+    #[cfg(target_os = "linux")]
+    let watch = {
+        // tokio registers a stream without priority interest, so a duplicate is registered with it.
+        let duplicate = SockRef::from(stream).try_clone()?;
+        let interest = Interest::PRIORITY | Interest::READABLE;
+        // SAFETY: the `AsyncFd` owns the duplicate, and nothing closes or replaces it.
+        #[allow(unsafe_code)]
+        unsafe {
+            tokio::io::unix::AsyncFd::register_with_interest(duplicate, interest)?
+        }
+    };
+    let mut closed = false;
+    loop {
+        let mut byte = [0];
+        match socket::recv(stream.as_raw_fd(), &mut byte, MsgFlags::MSG_OOB) {
+            Ok(len) => return Ok((len > 0).then_some(byte[0])),
+            // EINVAL means that none has been sent, and EAGAIN that it is on its way.
+            Err(Errno::EINVAL | Errno::EAGAIN) if closed => return Ok(None),
+            Err(Errno::EINVAL | Errno::EAGAIN | Errno::EINTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        #[cfg(target_os = "linux")]
+        {
+            let mut event = watch.ready(Interest::PRIORITY | Interest::READABLE).await?;
+            closed = event.ready().is_read_closed();
+            event.clear_ready();
+        }
+        // Elsewhere tokio has no priority events.
+        #[cfg(not(target_os = "linux"))]
+        {
+            let pause = std::time::Duration::from_millis(10);
+            let event = tokio::time::timeout(pause, stream.ready(Interest::READABLE)).await;
+            closed = matches!(event, Ok(Ok(ready)) if ready.is_read_closed());
+            tokio::time::sleep(pause).await;
+        }
+    }
+}
+
+/// Whether everything that was sent before the urgent byte has been read.
+pub fn at_mark(stream: &TcpStream) -> io::Result<bool> {
+    // No kept crate wraps this call. It takes no pointer, so it is safe for any argument.
+    #[allow(unsafe_code)]
+    unsafe extern "C" {
+        safe fn sockatmark(fd: c_int) -> c_int;
+    }
+    Ok(Errno::result(sockatmark(stream.as_raw_fd()))? == 1)
+}
