@@ -1,0 +1,230 @@
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures::{Sink, Stream};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadHalf, WriteHalf};
+
+use crate::error::Error;
+use crate::format::{Format, Prefix};
+use crate::inbox::Inbox;
+use crate::outbox::{Borrowed, LARGE, Outbox};
+
+/// Sends and receives whole messages over a byte stream.
+///
+/// It receives if `S` can be read and sends if `S` can be written, so its halves are `Framed` too.
+/// It is also a [`Stream`] of frames, which ends after an error, and a [`Sink`] for them.
+///
+/// Any call can be given a deadline with `tokio::time::timeout`.
+pub struct Framed<S> {
+    stream: S,
+    format: Format,
+    inbox: Inbox,
+    outbox: Outbox,
+    receive_failed: bool,
+}
+
+impl<S> Framed<S> {
+    /// Frames `stream` as TVM does, with a limit of 64 MiB.
+    pub fn new(stream: S) -> Self {
+        Self::with_format(stream, Format::default())
+    }
+
+    /// Sets how lengths are written.
+    #[must_use]
+    pub fn prefix(mut self, prefix: Prefix) -> Self {
+        self.format.prefix = prefix;
+        self
+    }
+
+    /// Sets the longest message that may be sent or received.
+    #[must_use]
+    pub fn max_frame_len(mut self, bytes: usize) -> Self {
+        self.format.max_frame_len = bytes;
+        self
+    }
+
+    /// The stream underneath.
+    pub fn get_ref(&self) -> &S {
+        &self.stream
+    }
+
+    /// The stream underneath. Reading or writing it in the middle of a frame corrupts the framing.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.stream
+    }
+
+    /// Gives back the stream, with the bytes that were read from it and not yet returned.
+    ///
+    /// Frames that have not been flushed are lost.
+    pub fn into_parts(self) -> (S, Bytes) {
+        (self.stream, Bytes::copy_from_slice(self.inbox.unread()))
+    }
+
+    /// Splits into a receiving and a sending half, each of which keeps its buffered bytes.
+    pub fn split(self) -> (Framed<ReadHalf<S>>, Framed<WriteHalf<S>>)
+    where
+        S: AsyncRead + AsyncWrite,
+    {
+        self.split_with(tokio::io::split)
+    }
+
+    /// Like [`split`](Self::split), with the stream's own way to split, such as
+    /// `TcpStream::into_split`, which needs no lock.
+    pub fn split_with<R, W>(self, split: impl FnOnce(S) -> (R, W)) -> (Framed<R>, Framed<W>) {
+        let Self { stream, format, inbox, outbox, receive_failed } = self;
+        let (reader, writer) = split(stream);
+        (
+            Framed { inbox, receive_failed, ..Framed::with_format(reader, format) },
+            Framed { outbox, ..Framed::with_format(writer, format) },
+        )
+    }
+
+    fn with_format(stream: S, format: Format) -> Self {
+        let (inbox, outbox) = Default::default();
+        Self { stream, format, inbox, outbox, receive_failed: false }
+    }
+}
+
+impl<S: AsyncRead + Unpin> Framed<S> {
+    /// Receives the next message, or `None` if the peer closed between messages.
+    ///
+    /// A message shares the buffer that it was read into. Copy a small one to keep it for long.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel safe: a partly received message is kept for the next call.
+    pub async fn recv_bytes(&mut self) -> Result<Option<Bytes>, Error> {
+        poll_fn(|cx| self.poll_recv(cx)).await
+    }
+
+    #[inline]
+    fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>> {
+        loop {
+            if let Some(frame) = self.inbox.next_frame(self.format)? {
+                return Poll::Ready(Ok(Some(frame)));
+            }
+            let mut room = self.inbox.room(self.format);
+            match ready!(pin!(self.stream.read_buf(&mut room)).poll(cx))? {
+                0 => return Poll::Ready(self.inbox.finish(self.format).map(|()| None)),
+                len => self.inbox.record_read(len),
+            }
+        }
+    }
+}
+
+impl<S: AsyncWrite + Unpin> Framed<S> {
+    /// Sends a message, behind any that are queued, and flushes. A large one is not copied.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel safe: the message is taken whole or not at all, and what is left of it goes out with
+    /// the next send or [`flush`](Self::flush). It is taken on the first poll unless 128 KiB are
+    /// still queued, so always when the last send or flush ran to its end.
+    pub async fn send_bytes(&mut self, message: impl AsRef<[u8]>) -> Result<(), Error> {
+        self.feed_bytes(message).await?;
+        self.flush().await
+    }
+
+    /// Queues a message, so that many small ones share a write. Follow it with a send or a flush.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`send_bytes`](Self::send_bytes).
+    #[inline]
+    pub async fn feed_bytes(&mut self, message: impl AsRef<[u8]>) -> Result<(), Error> {
+        let message = message.as_ref();
+        self.format.check(message.len())?;
+        poll_fn(|cx| self.poll_room(cx)).await?;
+        self.outbox.push_prefix(self.format, message.len());
+        if message.len() < LARGE {
+            self.outbox.push_copy(message);
+            return Ok(());
+        }
+        let mut frame = Borrowed { outbox: &mut self.outbox, unwritten: message };
+        Ok(poll_fn(|cx| frame.outbox.poll_write(cx, &mut self.stream, &mut frame.unwritten))
+            .await?)
+    }
+
+    /// Writes everything that is queued.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel safe: the next call goes on where this one stopped.
+    pub async fn flush(&mut self) -> Result<(), Error> {
+        poll_fn(|cx| Pin::new(&mut *self).poll_flush(cx)).await
+    }
+
+    /// Flushes, and then ends the stream in this direction. Receiving can go on.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`flush`](Self::flush).
+    pub async fn shutdown(&mut self) -> Result<(), Error> {
+        poll_fn(|cx| Pin::new(&mut *self).poll_close(cx)).await
+    }
+
+    #[inline]
+    fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if self.outbox.is_full() { self.poll_drain(cx) } else { Poll::Ready(Ok(())) }
+    }
+
+    fn poll_drain(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.outbox.poll_write(cx, &mut self.stream, &mut &[][..]).map_err(Error::from)
+    }
+}
+
+impl<S: AsyncRead + Unpin> Stream for Framed<S> {
+    type Item = Result<Bytes, Error>;
+
+    #[inline]
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.receive_failed {
+            return Poll::Ready(None);
+        }
+        let received = ready!(self.poll_recv(cx));
+        self.receive_failed = received.is_err();
+        Poll::Ready(received.transpose())
+    }
+}
+
+impl<S: AsyncWrite + Unpin> Sink<Bytes> for Framed<S> {
+    type Error = Error;
+
+    #[inline]
+    fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.poll_room(cx)
+    }
+
+    #[inline]
+    fn start_send(self: Pin<&mut Self>, message: Bytes) -> Result<(), Error> {
+        let Self { format, outbox, .. } = self.get_mut();
+        format.check(message.len())?;
+        outbox.push_prefix(*format, message.len());
+        outbox.push(message);
+        Ok(())
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        ready!(self.poll_drain(cx))?;
+        Pin::new(&mut self.stream).poll_flush(cx).map_err(Error::from)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        ready!(self.poll_drain(cx))?;
+        Pin::new(&mut self.stream).poll_shutdown(cx).map_err(Error::from)
+    }
+}
+
+impl<S: fmt::Debug> fmt::Debug for Framed<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Framed")
+            .field("stream", &self.stream)
+            .field("format", &self.format)
+            .field("unread", &self.inbox.unread().len())
+            .field("unwritten", &self.outbox.len())
+            .finish()
+    }
+}
