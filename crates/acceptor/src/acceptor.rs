@@ -1,0 +1,166 @@
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use futures::{Stream, future, stream};
+use musterpoint_socket::internal::Throttle;
+use musterpoint_socket::{SocketOptions, ToEndpoint};
+use socket2::Socket;
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::{Builder, Error};
+
+/// Nothing signals that a descriptor is free again, so accepting is retried this often.
+const EXHAUSTED_PAUSE: Duration = Duration::from_millis(25);
+
+/// One or more listening sockets that share a port.
+#[derive(Debug)]
+pub struct Acceptor {
+    listeners: Vec<TcpListener>,
+    addrs: Vec<SocketAddr>,
+    /// Set unless accepted sockets are known to inherit the options of their listener.
+    options: Option<SocketOptions>,
+    /// Which listener is asked first, so that a busy one cannot starve the others.
+    turn: AtomicUsize,
+    warnings: Throttle,
+}
+
+impl Acceptor {
+    /// Listens on `endpoint` with the defaults. See [`Builder::bind`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel safe: a call that did not complete bound nothing.
+    pub async fn bind(endpoint: impl ToEndpoint) -> Result<Self, Error> {
+        Self::builder().bind(endpoint).await
+    }
+
+    /// Settings for binding, and the way to adopt an inherited socket.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The first address that was bound, with its real port.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.addrs[0]
+    }
+
+    /// Every address that was bound.
+    pub fn local_addrs(&self) -> &[SocketAddr] {
+        &self.addrs
+    }
+
+    /// The sockets themselves, in the order of [`local_addrs`](Self::local_addrs).
+    pub fn listeners(&self) -> &[TcpListener] {
+        &self.listeners
+    }
+
+    /// Waits for the next connection. An IPv4 peer is reported as IPv4 on a dual-stack socket too.
+    ///
+    /// Connections that died in the queue are skipped, and a shortage of descriptors or memory is
+    /// waited out. An error means that the listening socket itself is unusable.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel safe: a call that did not complete took no connection.
+    pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        loop {
+            let error = match self.accept_once().await {
+                Ok(accepted) => return Ok(accepted),
+                Err(error) => error,
+            };
+            match Remedy::of(&error) {
+                Remedy::Skip => tracing::debug!(%error, "skipped a connection that had failed"),
+                Remedy::Pause => {
+                    self.warn_exhausted(&error);
+                    tokio::time::sleep(EXHAUSTED_PAUSE).await;
+                }
+                Remedy::GiveUp => return Err(error),
+            }
+        }
+    }
+
+    /// The results of [`accept`](Self::accept) as a stream, which ends after an error.
+    pub fn into_stream(
+        self,
+    ) -> impl Stream<Item = io::Result<(TcpStream, SocketAddr)>> + Send + Unpin {
+        Box::pin(stream::unfold(Some(self), |acceptor| async {
+            let accepted = acceptor.as_ref()?.accept().await;
+            let next = acceptor.filter(|_| accepted.is_ok());
+            Some((accepted, next))
+        }))
+    }
+
+    pub(crate) fn new(sockets: Vec<Socket>, options: Option<SocketOptions>) -> io::Result<Self> {
+        let register = |socket: Socket| TcpListener::from_std(socket.into());
+        let listeners = sockets.into_iter().map(register).collect::<io::Result<Vec<_>>>()?;
+        Ok(Self {
+            addrs: listeners.iter().map(TcpListener::local_addr).collect::<io::Result<_>>()?,
+            listeners,
+            options,
+            turn: AtomicUsize::new(0),
+            warnings: Throttle::new(1, Duration::from_secs(60)),
+        })
+    }
+
+    async fn accept_once(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        let (stream, mut peer) = match &self.listeners[..] {
+            [only] => only.accept().await?,
+            all => {
+                let first = self.turn.fetch_add(1, Ordering::Relaxed) % all.len();
+                let in_turn = all[first..].iter().chain(&all[..first]);
+                future::select_all(in_turn.map(|listener| Box::pin(listener.accept()))).await.0?
+            }
+        };
+        if let Some(options) = &self.options {
+            // macOS refuses options on a socket whose peer has already gone.
+            let aborted = |error| io::Error::new(io::ErrorKind::ConnectionAborted, error);
+            options.apply(&stream).map_err(aborted)?;
+        }
+        peer.set_ip(peer.ip().to_canonical());
+        Ok((stream, peer))
+    }
+
+    fn warn_exhausted(&self, error: &io::Error) {
+        if self.warnings.admit().is_some() {
+            tracing::warn!(
+                %error,
+                open_file_limit = open_file_limit(),
+                "cannot accept until some connections close; `ulimit -n` raises the limit",
+            );
+        }
+    }
+}
+
+enum Remedy {
+    Skip,
+    Pause,
+    GiveUp,
+}
+
+impl Remedy {
+    fn of(error: &io::Error) -> Self {
+        use io::ErrorKind::*;
+        match error.kind() {
+            // accept(2) passes on the errors of the connection that it was about to return.
+            ConnectionAborted | ConnectionReset | ConnectionRefused | Interrupted | TimedOut
+            | HostUnreachable | NetworkUnreachable | NetworkDown => Self::Skip,
+            // The socket has stopped listening, or the runtime is shutting down.
+            InvalidInput | Other => Self::GiveUp,
+            // Too many open files, no buffers, and whatever else must not become a busy loop.
+            _ => Self::Pause,
+        }
+    }
+}
+
+#[cfg(unix)]
+fn open_file_limit() -> Option<u64> {
+    use nix::sys::resource::{Resource, getrlimit};
+    getrlimit(Resource::RLIMIT_NOFILE).ok().map(|(soft, _)| soft as _)
+}
+
+#[cfg(not(unix))]
+fn open_file_limit() -> Option<u64> {
+    None
+}

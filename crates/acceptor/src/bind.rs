@@ -1,0 +1,99 @@
+//! Turns addresses and a range of ports into listening sockets.
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use musterpoint_socket::internal::open_socket;
+use musterpoint_socket::{Family, SocketOptions};
+use socket2::Socket;
+
+use crate::error::Refusals;
+
+/// The port that the kernel picks for one address may be taken on another, so it picks again.
+const ANY_PORT_TRIES: usize = 32;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Binder {
+    pub(crate) family: Family,
+    pub(crate) options: SocketOptions,
+    pub(crate) backlog: i32,
+    pub(crate) reuse_address: bool,
+}
+
+impl Binder {
+    pub(crate) fn listen_on_first_free(
+        &self,
+        addrs: &[SocketAddr],
+        ports: RangeInclusive<u16>,
+    ) -> Result<Vec<Socket>, Refusals> {
+        let tries = if *ports.end() == 0 { ANY_PORT_TRIES } else { ports.len() };
+        let mut refusals = Refusals::default();
+        for port in ports.cycle().take(tries) {
+            refusals = Refusals::default();
+            let sockets = self.listen_on_all(addrs, port, &mut refusals);
+            // A port that someone else holds on one address would split clients between servers.
+            if refusals.any_in_use() {
+                continue;
+            }
+            if sockets.is_empty() {
+                break;
+            }
+            for (addr, error) in &refusals.0 {
+                tracing::debug!(%addr, %error, "left out an address that cannot be bound");
+            }
+            return Ok(sockets);
+        }
+        Err(refusals)
+    }
+
+    fn listen_on_all(
+        &self,
+        addrs: &[SocketAddr],
+        mut port: u16,
+        refusals: &mut Refusals,
+    ) -> Vec<Socket> {
+        let mut sockets = Vec::new();
+        for mut addr in addrs.iter().copied() {
+            addr.set_port(port);
+            if addr.is_ipv6() && addr.ip().is_unspecified() {
+                return Vec::from_iter(self.listen_on_every_interface(addr, refusals));
+            }
+            if let Some((socket, bound)) = refusals.record(addr, self.listen(addr)) {
+                port = bound;
+                sockets.push(socket);
+            }
+        }
+        sockets
+    }
+
+    fn listen_on_every_interface(
+        &self,
+        ipv6: SocketAddr,
+        refusals: &mut Refusals,
+    ) -> Option<Socket> {
+        let ipv4 = SocketAddr::from((Ipv4Addr::UNSPECIFIED, ipv6.port()));
+        let in_order: &[_] = match self.family {
+            Family::Ipv6Only => &[ipv6],
+            Family::Ipv4Only => &[ipv4],
+            _ => &[ipv6, ipv4],
+        };
+        in_order.iter().find_map(|&addr| Some(refusals.record(addr, self.listen(addr))?.0))
+    }
+
+    fn listen(&self, addr: SocketAddr) -> io::Result<(Socket, u16)> {
+        let socket = open_socket(addr, &self.options)?;
+        if addr.is_ipv6() {
+            socket.set_only_v6(self.family == Family::Ipv6Only)?;
+        }
+        #[cfg(not(windows))]
+        socket.set_reuse_address(self.reuse_address)?;
+        // `SO_REUSEADDR` on Windows would let any other process take over the port.
+        #[cfg(windows)]
+        socket.set_exclusive_address(self.reuse_address)?;
+        socket.bind(&addr.into())?;
+        socket.listen(self.backlog)?;
+        let bound = socket.local_addr()?.as_socket().ok_or(ErrorKind::InvalidData)?;
+        Ok((socket, bound.port()))
+    }
+}

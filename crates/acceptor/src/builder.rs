@@ -1,0 +1,129 @@
+#[cfg(unix)]
+use std::os::fd::OwnedFd as OwnedSocket;
+#[cfg(windows)]
+use std::os::windows::io::OwnedSocket;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use musterpoint_socket::internal::candidates;
+use musterpoint_socket::{Family, Resolver, SocketOptions, SystemResolver, ToEndpoint};
+
+use crate::bind::Binder;
+use crate::error::Cause;
+use crate::{Acceptor, Error, adopt};
+
+/// Settings for an [`Acceptor`].
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    binder: Binder,
+    resolver: Arc<dyn Resolver>,
+    lookup_timeout: Duration,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self {
+            binder: Binder {
+                family: Family::default(),
+                options: SocketOptions::default(),
+                backlog: i32::MAX,
+                reuse_address: true,
+            },
+            resolver: Arc::new(SystemResolver),
+            lookup_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Builder {
+    /// Which IP versions to listen on, and which is reported first.
+    pub fn family(mut self, family: Family) -> Self {
+        self.binder.family = family;
+        self
+    }
+
+    /// The options of accepted connections.
+    pub fn socket_options(mut self, options: SocketOptions) -> Self {
+        self.binder.options = options;
+        self
+    }
+
+    /// How many connections may queue. The default is the most that the system allows.
+    pub fn backlog(mut self, connections: u32) -> Self {
+        self.binder.backlog = connections.try_into().unwrap_or(i32::MAX);
+        self
+    }
+
+    /// Whether a port can be bound while an earlier server's connections linger, as by default.
+    ///
+    /// Windows always allows that, and there the port is claimed for exclusive use instead.
+    pub fn reuse_address(mut self, reuse: bool) -> Self {
+        self.binder.reuse_address = reuse;
+        self
+    }
+
+    /// Replaces the system's resolver.
+    pub fn resolver(mut self, resolver: impl Resolver) -> Self {
+        self.resolver = Arc::new(resolver);
+        self
+    }
+
+    /// How long looking up a name may take. The default is 30 s.
+    pub fn lookup_timeout(mut self, timeout: Duration) -> Self {
+        self.lookup_timeout = timeout;
+        self
+    }
+
+    /// Listens on `endpoint`.
+    ///
+    /// A name is bound on each of its addresses that this host has, all on one port. `*` is one
+    /// dual-stack socket, or an IPv4 one on a host without IPv6.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel safe: a call that did not complete bound nothing.
+    pub async fn bind(&self, endpoint: impl ToEndpoint) -> Result<Acceptor, Error> {
+        let endpoint = endpoint.to_endpoint().map_err(Cause::Endpoint)?;
+        let addrs = match endpoint.socket_addr() {
+            Some(addr) if addr.is_ipv6() && addr.ip().is_unspecified() => Ok(vec![addr]),
+            Some(addr) => candidates([addr], endpoint.port(), self.binder.family),
+            None => {
+                let lookup = self.resolver.resolve(&endpoint.host());
+                tokio::time::timeout(self.lookup_timeout, lookup)
+                    .await
+                    .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+                    .and_then(|found| candidates(found, endpoint.port(), self.binder.family))
+            }
+        };
+        let addrs = addrs.map_err(|source| Cause::Lookup { endpoint: endpoint.clone(), source })?;
+        let sockets = self
+            .binder
+            .listen_on_first_free(&addrs, endpoint.ports())
+            .map_err(|refusals| Cause::Bind { endpoint, refusals })?;
+        // Linux copies a listener's options to its connections, which saves five calls on each.
+        let options = cfg!(not(target_os = "linux")).then_some(self.binder.options);
+        Ok(Acceptor::new(sockets, options).map_err(Cause::Io)?)
+    }
+
+    /// Takes over a TCP socket that is already bound, and perhaps listening.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime.
+    pub fn adopt(
+        &self,
+        socket: impl Into<OwnedSocket>,
+        expected_port: Option<u16>,
+    ) -> Result<Acceptor, Error> {
+        let socket = adopt::listen(socket.into().into(), expected_port, self.binder.backlog)?;
+        Ok(Acceptor::new(vec![socket], Some(self.binder.options)).map_err(Cause::Io)?)
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("binder", &self.binder).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,102 @@
+use std::net::SocketAddr;
+use std::{fmt, io};
+
+use musterpoint_socket::{Endpoint, EndpointError};
+
+/// A socket that could not be bound or adopted. The message lists each address with its reason.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(#[from] Cause);
+
+/// The class of an [`Error`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The endpoint is malformed.
+    InvalidEndpoint,
+    /// The name has no usable address.
+    Lookup,
+    /// The port, or every port of the range, is taken.
+    AddrInUse,
+    /// The inherited descriptor is not a bound TCP socket on the expected port.
+    UnsuitableSocket,
+    /// The system refused for another reason.
+    Io,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Cause {
+    #[error(transparent)]
+    Endpoint(EndpointError),
+    #[error("cannot listen on {endpoint}: finding its address failed: {source}")]
+    Lookup { endpoint: Endpoint, source: io::Error },
+    #[error("cannot listen on {endpoint}{}:{refusals}", range_note(endpoint, refusals))]
+    Bind {
+        endpoint: Endpoint,
+        #[source]
+        refusals: Refusals,
+    },
+    #[error("cannot listen on the inherited descriptor: {0}")]
+    Unsuitable(&'static str),
+    #[error("cannot listen on the inherited descriptor: it is on port {port}, not {expected}")]
+    WrongPort { port: u16, expected: u16 },
+    #[error("cannot listen: {0}")]
+    Io(#[source] io::Error),
+}
+
+fn range_note(endpoint: &Endpoint, refusals: &Refusals) -> &'static str {
+    if endpoint.ports().len() > 1 && refusals.any_in_use() { " (every port is in use)" } else { "" }
+}
+
+impl Error {
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        match &self.0 {
+            Cause::Endpoint(_) => ErrorKind::InvalidEndpoint,
+            Cause::Lookup { .. } => ErrorKind::Lookup,
+            Cause::Bind { refusals, .. } if refusals.any_in_use() => ErrorKind::AddrInUse,
+            Cause::Unsuitable(_) | Cause::WrongPort { .. } => ErrorKind::UnsuitableSocket,
+            Cause::Bind { .. } | Cause::Io(_) => ErrorKind::Io,
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error.0 {
+            Cause::Bind { refusals, .. } if refusals.any_in_use() => io::ErrorKind::AddrInUse,
+            Cause::Bind { refusals, .. } => {
+                refusals.0.last().map_or(io::ErrorKind::Other, |(_, error)| error.kind())
+            }
+            Cause::Lookup { source, .. } | Cause::Io(source) => source.kind(),
+            _ => io::ErrorKind::InvalidInput,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// The addresses that could not be bound on the last port tried.
+#[derive(Debug, Default)]
+pub(crate) struct Refusals(pub(crate) Vec<(SocketAddr, io::Error)>);
+
+impl Refusals {
+    pub(crate) fn record<T>(&mut self, addr: SocketAddr, result: io::Result<T>) -> Option<T> {
+        result.map_err(|error| self.0.push((addr, error))).ok()
+    }
+
+    pub(crate) fn any_in_use(&self) -> bool {
+        self.0.iter().any(|(_, error)| error.kind() == io::ErrorKind::AddrInUse)
+    }
+}
+
+impl fmt::Display for Refusals {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|(addr, error)| write!(f, "\n  {addr}: {error}"))
+    }
+}
+
+impl std::error::Error for Refusals {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.last().map(|(_, error)| error as _)
+    }
+}

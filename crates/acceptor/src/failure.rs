@@ -1,0 +1,86 @@
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use musterpoint_socket::internal::{Printable, Throttle};
+
+/// A connection that a [`Server`](crate::Server) turned away or lost.
+#[derive(Debug, thiserror::Error)]
+#[error("connection from {peer}: {source}")]
+pub struct Failure {
+    peer: SocketAddr,
+    kind: FailureKind,
+    source: io::Error,
+}
+
+/// The class of a [`Failure`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// The peer is not on the allow-list.
+    NotAllowed,
+    /// The greeting did not finish in time.
+    GreetingTimedOut,
+    /// The greeting returned an error.
+    GreetingFailed,
+    /// The handler returned an error.
+    HandlerFailed,
+    /// The greeting or the handler panicked.
+    Panicked,
+}
+
+impl Failure {
+    /// Who had connected.
+    pub fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// The class of this failure.
+    pub fn kind(&self) -> FailureKind {
+        self.kind
+    }
+
+    /// What went wrong.
+    pub fn error(&self) -> &io::Error {
+        &self.source
+    }
+}
+
+/// Logs failures without flooding, and hands every one to the observer.
+pub(crate) struct Reporter {
+    pub(crate) observer: Option<Box<dyn Fn(Failure) + Send + Sync>>,
+    /// Apart, so that the noise of port scanners cannot hide what happened to a real client.
+    strangers: Throttle,
+    clients: Throttle,
+}
+
+impl Reporter {
+    pub(crate) fn new() -> Self {
+        let period = Duration::from_secs(10);
+        Self {
+            observer: None,
+            strangers: Throttle::new(5, period),
+            clients: Throttle::new(20, period),
+        }
+    }
+
+    pub(crate) fn report(&self, peer: SocketAddr, kind: FailureKind, source: io::Error) {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+
+        let throttle = match kind {
+            FailureKind::HandlerFailed | FailureKind::Panicked => &self.clients,
+            _ => &self.strangers,
+        };
+        // A caller's error may quote the peer.
+        let cause = || Printable(source.to_string().as_bytes()).to_string();
+        if matches!(source.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
+            tracing::debug!(%peer, cause = %cause(), "a peer hung up");
+        } else if let Some(suppressed) = throttle.admit() {
+            let suppressed = (suppressed > 0).then_some(suppressed);
+            tracing::warn!(%peer, cause = %cause(), suppressed, "closed a connection");
+        }
+        if let Some(observer) = &self.observer {
+            observer(Failure { peer, kind, source });
+        }
+    }
+}

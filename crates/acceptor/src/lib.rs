@@ -1,0 +1,29 @@
+//! Listens for TCP connections: bind or adopt a socket, then accept or serve.
+//!
+//! ```no_run
+//! use musterpoint_acceptor::Acceptor;
+//!
+//! # async fn run() -> std::io::Result<()> {
+//! let acceptor = Acceptor::bind("localhost:9000-9010").await?;
+//! println!("listening on {}", acceptor.local_addr());
+//! let (stream, peer) = acceptor.accept().await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod acceptor;
+mod adopt;
+mod bind;
+mod builder;
+mod cidr;
+mod error;
+mod failure;
+mod server;
+
+pub use acceptor::Acceptor;
+pub use builder::Builder;
+pub use cidr::{Cidr, CidrError};
+pub use error::{Error, ErrorKind};
+pub use failure::{Failure, FailureKind};
+pub use musterpoint_socket::{Endpoint, Family, Keepalive, Resolver, SocketOptions, ToEndpoint};
+pub use server::Server;
