@@ -1,0 +1,180 @@
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use musterpoint_socket::{Endpoint, Family, Resolver, SocketOptions, ToEndpoint};
+use tokio::net::TcpStream;
+
+use crate::error::Cause;
+use crate::machine::Policy;
+use crate::{Error, Retry, driver};
+
+/// Connects with the defaults of [`Connector`]: it keeps trying for 30 s.
+///
+/// # Cancel safety
+///
+/// As for [`Connector::connect`].
+pub async fn connect(endpoint: impl ToEndpoint) -> Result<TcpStream, Error> {
+    Connector::new().connect(endpoint).await
+}
+
+/// Settings for connecting, cheap to clone and to reuse.
+///
+/// Each attempt looks the name up afresh and races its addresses as RFC 8305 describes.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Connector {
+    pub(crate) policy: Policy,
+    pub(crate) family: Family,
+    pub(crate) options: SocketOptions,
+    pub(crate) local_addr: Option<SocketAddr>,
+    pub(crate) resolver: Option<Arc<dyn Resolver>>,
+}
+
+impl Connector {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// One deadline over every look-up, connect and greeting. The default is 30 s.
+    ///
+    /// `Duration::MAX` waits for ever. Less than 25 ms counts as 25 ms, so that one attempt is made.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.policy.timeout = timeout;
+        self
+    }
+
+    /// Gives up on a single look-up, or on one address's connect and greeting, after this long.
+    pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
+        self.policy.attempt_timeout = timeout;
+        self
+    }
+
+    /// How long to pause between attempts.
+    pub fn retry(mut self, retry: Retry) -> Self {
+        self.policy.retry = retry;
+        self
+    }
+
+    /// How long a silent address has before the next is tried beside it. The default is 250 ms.
+    ///
+    /// Less than 10 ms counts as 10 ms, as RFC 8305 requires.
+    pub fn stagger(mut self, delay: Duration) -> Self {
+        self.policy.stagger = delay.max(Duration::from_millis(10));
+        self
+    }
+
+    /// How often a "still waiting" warning is logged, at most every 100 ms. The default is 10 s.
+    pub fn report_interval(mut self, interval: Duration) -> Self {
+        self.policy.report_interval = interval.max(Duration::from_millis(100));
+        self
+    }
+
+    /// Which IP versions to use, and which to try first.
+    pub fn family(mut self, family: Family) -> Self {
+        self.family = family;
+        self
+    }
+
+    /// The options of the connection.
+    pub fn socket_options(mut self, options: SocketOptions) -> Self {
+        self.options = options;
+        self
+    }
+
+    /// Connects from this address, and so only to its family. Port 0 means any port.
+    pub fn local_addr(mut self, addr: SocketAddr) -> Self {
+        self.local_addr = Some(addr);
+        self
+    }
+
+    /// Replaces the system's resolver.
+    pub fn resolver(mut self, resolver: impl Resolver) -> Self {
+        self.resolver = Some(Arc::new(resolver));
+        self
+    }
+
+    /// Connects to `endpoint`. An unspecified address, such as `0.0.0.0`, means this host.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes its sockets, and it spawns no task. See
+    /// [`SystemResolver`](musterpoint_socket::SystemResolver) for a look-up that is under way.
+    pub async fn connect(&self, endpoint: impl ToEndpoint) -> Result<TcpStream, Error> {
+        self.connect_with(endpoint, futures::future::ok).await
+    }
+
+    /// Connects and runs `greeting`, a first exchange, inside the same deadline and retry loop.
+    ///
+    /// Only the winner of a race is greeted. A greeting that fails because the connection was
+    /// reset, closed or timed out is retried on a new one. Any other error is final.
+    ///
+    /// ```no_run
+    /// # use musterpoint_connector::Connector;
+    /// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    ///
+    /// # async fn run() -> std::io::Result<()> {
+    /// let (stream, version) = Connector::new()
+    ///     .connect_with("localhost:7000", |mut stream| async move {
+    ///         stream.write_all(b"hello").await?;
+    ///         let version = stream.read_u8().await?;
+    ///         Ok((stream, version))
+    ///     })
+    ///     .await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`connect`](Self::connect). A greeting that is under way is dropped.
+    pub async fn connect_with<T, Greeting>(
+        &self,
+        endpoint: impl ToEndpoint,
+        greeting: impl FnMut(TcpStream) -> Greeting,
+    ) -> Result<T, Error>
+    where
+        Greeting: Future<Output = io::Result<T>>,
+    {
+        let endpoint = endpoint.to_endpoint().map_err(Cause::Endpoint)?;
+        self.validate(&endpoint)?;
+        driver::run(self, endpoint, greeting).await
+    }
+
+    fn validate(&self, endpoint: &Endpoint) -> Result<(), Cause> {
+        if endpoint.port() == 0 || endpoint.ports().len() > 1 {
+            return Err(Cause::ListenOnly(endpoint.clone()));
+        }
+        match (self.family, self.local_addr) {
+            (Family::Ipv4Only, Some(SocketAddr::V6(_)))
+            | (Family::Ipv6Only, Some(SocketAddr::V4(_))) => {
+                Err(Cause::Settings("the local address is of the family that is ruled out"))
+            }
+            _ if self.policy.attempt_timeout.is_zero() => {
+                Err(Cause::Settings("the attempt timeout must be above zero"))
+            }
+            _ => self.policy.retry.validate().map_err(Cause::Settings),
+        }
+    }
+
+    pub(crate) fn usable_family(&self) -> Family {
+        match self.local_addr {
+            Some(SocketAddr::V4(_)) => Family::Ipv4Only,
+            Some(SocketAddr::V6(_)) => Family::Ipv6Only,
+            None => self.family,
+        }
+    }
+}
+
+impl fmt::Debug for Connector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connector")
+            .field("policy", &self.policy)
+            .field("family", &self.family)
+            .field("options", &self.options)
+            .field("local_addr", &self.local_addr)
+            .finish_non_exhaustive()
+    }
+}

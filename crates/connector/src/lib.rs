@@ -1,0 +1,26 @@
+//! Connects to a TCP server that may not be up yet, or says what each of its addresses did.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use musterpoint_connector::{Connector, connect};
+//!
+//! # async fn run() -> std::io::Result<()> {
+//! let stream = connect("localhost:29500").await?;
+//!
+//! let patient = Connector::new().timeout(Duration::from_secs(600));
+//! let stream = patient.connect(("localhost", 29500)).await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod connector;
+mod dial;
+mod driver;
+mod error;
+mod machine;
+mod retry;
+
+pub use connector::{Connector, connect};
+pub use error::{Error, ErrorKind, Outcome, Step};
+pub use musterpoint_socket::{Endpoint, Family, Keepalive, Resolver, SocketOptions, ToEndpoint};
+pub use retry::Retry;

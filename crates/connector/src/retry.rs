@@ -1,0 +1,120 @@
+//! The pauses between attempts. This is the only file that uses the `backoff` crate.
+
+use std::time::Duration;
+
+use backoff::backoff::Backoff;
+use backoff::{ExponentialBackoff, ExponentialBackoffBuilder};
+
+/// How long a connector pauses between attempts.
+///
+/// The default grows from 10 ms to 500 ms, so that a late server is reached within a second.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Retry(Schedule);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Schedule {
+    Exponential { first: Duration, max: Duration },
+    Fixed(Duration),
+    Never,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self::exponential(Duration::from_millis(10), Duration::from_millis(500))
+    }
+}
+
+impl Retry {
+    /// Pauses that double from about `first` and never pass `max`, each with jitter.
+    pub fn exponential(first: Duration, max: Duration) -> Self {
+        Self(Schedule::Exponential { first, max })
+    }
+
+    /// The same pause every time.
+    pub fn fixed(pause: Duration) -> Self {
+        Self(Schedule::Fixed(pause))
+    }
+
+    /// A single attempt, in which each address is tried once.
+    pub fn never() -> Self {
+        Self(Schedule::Never)
+    }
+
+    pub(crate) fn validate(self) -> Result<(), &'static str> {
+        match self.0 {
+            Schedule::Exponential { first: Duration::ZERO, .. }
+            | Schedule::Fixed(Duration::ZERO) => Err("the retry pause must be above zero"),
+            Schedule::Exponential { first, max } if first > max => {
+                Err("the first retry pause must not be longer than the longest")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Pauses {
+    schedule: Schedule,
+    /// Built on the first failure, since most connects have none.
+    backoff: Option<Box<ExponentialBackoff>>,
+}
+
+impl Pauses {
+    pub(crate) fn new(retry: Retry) -> Self {
+        Self { schedule: retry.0, backoff: None }
+    }
+}
+
+impl Iterator for Pauses {
+    type Item = Duration;
+
+    fn next(&mut self) -> Option<Duration> {
+        match self.schedule {
+            Schedule::Exponential { first, max } => {
+                let backoff = self.backoff.get_or_insert_with(|| Box::new(backoff(first, max)));
+                backoff.next_backoff().map(|pause| pause.min(max))
+            }
+            Schedule::Fixed(pause) => Some(pause),
+            Schedule::Never => None,
+        }
+    }
+}
+
+fn backoff(first: Duration, max: Duration) -> ExponentialBackoff {
+    const JITTER: f64 = 0.5;
+    /// `backoff` counts nanoseconds in 64 bits.
+    const LONGEST: Duration = Duration::from_secs(1 << 32);
+
+    // Jitter is added after the cap. Lowering the cap keeps clients spread out below `max`, where
+    // clamping alone would put half of them exactly on it.
+    let cap = max.min(LONGEST).div_f64(1.0 + JITTER).max(Duration::from_nanos(1));
+    ExponentialBackoffBuilder::new()
+        .with_initial_interval(first.min(cap))
+        .with_max_interval(cap)
+        .with_multiplier(2.0)
+        .with_randomization_factor(JITTER)
+        .with_max_elapsed_time(None)
+        .build()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn pauses_grow_with_jitter_and_stay_under_the_cap() {
+        let pauses: Vec<_> = Pauses::new(Retry::default()).take(200).collect();
+        let ms = Duration::from_millis;
+        assert!(pauses[0] <= ms(16));
+        assert!(pauses[10..].iter().all(|pause| (ms(166)..=ms(500)).contains(pause)));
+        assert!(pauses.iter().collect::<HashSet<_>>().len() > 150);
+    }
+
+    #[test]
+    fn the_longest_settings_do_not_overflow() {
+        let pauses = Pauses::new(Retry::exponential(Duration::MAX, Duration::MAX));
+        assert!(pauses.take(100).all(|pause| pause > Duration::from_secs(1 << 30)));
+    }
+}
