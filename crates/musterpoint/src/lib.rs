@@ -1,0 +1,27 @@
+//! Processes that start in any order find each other, connect and exchange messages, or else say
+//! who is missing and why.
+//!
+//! ```no_run
+//! use musterpoint::{Framed, connect};
+//!
+//! # async fn run() -> std::io::Result<()> {
+//! let mut server = Framed::new(connect("localhost:7000").await?);
+//! server.send_bytes("hello").await?;
+//! let reply = server.recv_bytes().await?;
+//! # Ok(())
+//! # }
+//! ```
+
+#[doc(inline)]
+pub use {
+    musterpoint_acceptor as acceptor, musterpoint_connector as connector,
+    musterpoint_framing as framing, musterpoint_socket as socket,
+};
+
+#[doc(no_inline)]
+pub use self::{
+    acceptor::{Acceptor, Server},
+    connector::{Connector, connect},
+    framing::Framed,
+    socket::Endpoint,
+};

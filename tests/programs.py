@@ -1,0 +1,43 @@
+"""Starts programs for the Python tests, and ends them afterwards."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+Process = subprocess.Popen[str]
+
+
+@contextmanager
+def running(*command: object, **environment: object) -> Iterator[Process]:
+    process = subprocess.Popen(
+        [str(word) for word in command],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def port_of(server: Process) -> int:
+    line = server.stdout.readline()
+    assert line.startswith("listening on "), line or server.stderr.read()
+    return int(line.rsplit(":", 1)[1])
+
+
+def finish(process: Process, code: int = 0) -> str:
+    """Waits for the exit code. Returns stdout after a success, and all output after a failure."""
+    stdout, stderr = process.communicate(timeout=240)
+    assert process.returncode == code, f"exit {process.returncode}\n{stdout}\n{stderr}"
+    return stdout if code == 0 else stdout + stderr
+
+
+def run(*command: object, code: int = 0, **environment: object) -> str:
+    with running(*command, **environment) as process:
+        return finish(process, code)

@@ -1,0 +1,39 @@
+# Sourced by the scripts that need more than Rust. Each function installs only what is missing.
+
+cache=${MUSTERPOINT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/musterpoint}
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+target=${CARGO_TARGET_DIR:-$root/target}
+
+# need_debian PACKAGE...
+need_debian() {
+    local package missing=() sudo=()
+    if ! command -v dpkg-query >/dev/null; then
+        echo "not Debian: assuming that the equivalents of $* are installed" >&2
+        return
+    fi
+    for package; do
+        dpkg-query -Wf '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || sudo=(sudo)
+    "${sudo[@]}" apt-get update -qq
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends "${missing[@]}"
+}
+
+# need_python ENVIRONMENT PIP_ARGUMENT...: fills $cache/ENVIRONMENT
+need_python() {
+    local environment=$cache/$1
+    shift
+    "$environment/bin/python" -m pip --version >/dev/null 2>&1 || python3 -m venv --clear "$environment"
+    "$environment/bin/python" -m pip install --quiet "$@"
+}
+
+# need_conda ENVIRONMENT PACKAGE...: fills $cache/ENVIRONMENT from conda-forge
+need_conda() {
+    local environment=$cache/$1
+    shift
+    [ "$(cat "$environment/.packages" 2>/dev/null)" != "$*" ] || return 0
+    rm -rf "$environment"
+    micromamba create --quiet --yes --prefix "$environment" --channel conda-forge "$@"
+    echo "$*" >"$environment/.packages"
+}

@@ -1,0 +1,185 @@
+use std::future::{pending, ready};
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use musterpoint::connector::{ErrorKind, Family, Retry, Step};
+use musterpoint::{Acceptor, Connector, connect};
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::support::*;
+
+async fn read_a_byte(mut stream: TcpStream) -> io::Result<u8> {
+    stream.read_u8().await
+}
+
+#[tokio::test]
+async fn a_late_server_is_reached() {
+    let (socket, addr) = refusing();
+    let mut connecting = pin!(connect(addr));
+    stays_pending(&mut connecting).await;
+    let _listener = socket.listen(8).unwrap();
+    assert_eq!(soon(connecting).await.unwrap().peer_addr().unwrap(), addr);
+}
+
+#[tokio::test]
+async fn a_name_that_appears_late_and_then_moves_is_followed() {
+    let ((_old, old), (_acceptor, new)) = (refusing(), listen().await);
+    let lookups = AtomicUsize::new(0);
+    let resolver = move |_| {
+        ready(match lookups.fetch_add(1, Ordering::Relaxed) {
+            0 | 1 => Err(io::Error::other("no such name")),
+            2 => Ok(vec![old]),
+            _ => Ok(vec![new]),
+        })
+    };
+    let stream = Connector::new().resolver(resolver).connect("store.test:1").await.unwrap();
+    assert_eq!(stream.peer_addr().unwrap(), new);
+}
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn a_silent_address_loses_the_race() {
+    let ((_silent, silent), (_acceptor, alive)) = (silent().await, listen().await);
+    let connector = Connector::new().retry(Retry::never()).resolver(resolving_to(&[silent, alive]));
+    assert_eq!(soon(connector.connect("store.test:1")).await.unwrap().peer_addr().unwrap(), alive);
+}
+
+#[tokio::test]
+async fn the_family_decides_which_address_is_used() {
+    if !has_ipv6() {
+        return;
+    }
+    let acceptor = Acceptor::bind("localhost:0").await.unwrap();
+    let endpoint = ("localhost", acceptor.local_addr().port());
+    for (family, ipv6) in [
+        (Family::PreferIpv6, true),
+        (Family::Ipv6Only, true),
+        (Family::PreferIpv4, false),
+        (Family::Ipv4Only, false),
+    ] {
+        let stream = Connector::new().family(family).connect(endpoint).await.unwrap();
+        assert_eq!(stream.peer_addr().unwrap().is_ipv6(), ipv6);
+    }
+    let error = Connector::new().family(Family::Ipv6Only).connect("127.0.0.1:1").await.unwrap_err();
+    assert_eq!((error.kind(), error.attempts()), (ErrorKind::Failed, 1));
+    assert_says(error, &["IPv4 is ruled out"]);
+}
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn a_timeout_gives_the_last_result_of_every_address() {
+    let log = Log::capture();
+    let ((_a, refused), (_b, silent)) = (refusing(), silent().await);
+    let connector = Connector::new()
+        .resolver(resolving_to(&[refused, silent]))
+        .report_interval(ms(200))
+        .timeout(ms(500));
+    let error = connector.connect("store.test:1").await.unwrap_err();
+
+    assert_eq!(error.kind(), ErrorKind::TimedOut);
+    assert!(error.attempts() >= 2 && error.elapsed() >= ms(500));
+    let (refused, silent) =
+        (format!("{refused}: Connection refused"), format!("{silent}: no answer"));
+    assert_says(&error, &["store.test:1", &refused, &silent, "likely cause: nothing listens"]);
+    assert!((1..=2).contains(&log.text().matches("still waiting").count()), "{}", log.text());
+    assert_eq!(io::Error::from(error).kind(), io::ErrorKind::TimedOut);
+}
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn a_socket_that_connects_to_itself_is_dropped_and_frees_the_port() {
+    // No other test uses this address, so its ports stay free.
+    let addr = std::net::TcpListener::bind("127.0.0.77:0").unwrap().local_addr().unwrap();
+    let connector = Connector::new().local_addr(addr).retry(Retry::never());
+    assert_says(connector.connect(addr).await.unwrap_err(), &["connected to itself"]);
+    Acceptor::builder().reuse_address(false).bind(addr).await.unwrap();
+}
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn the_local_address_is_the_source() {
+    let (acceptor, addr) = listen().await;
+    let local = SocketAddr::from(([127, 0, 0, 9], 0));
+    let _stream = Connector::new().local_addr(local).connect(addr).await.unwrap();
+    assert_eq!(acceptor.accept().await.unwrap().1.ip(), local.ip());
+}
+
+#[tokio::test]
+async fn the_deadline_holds_when_the_resolver_hangs() {
+    let connector = Connector::new().resolver(|_| pending()).timeout(ms(50));
+    let error = soon(connector.connect("store.test:1")).await.unwrap_err();
+    assert_eq!((error.kind(), error.outcomes()[0].step()), (ErrorKind::TimedOut, Step::Lookup));
+}
+
+#[tokio::test]
+async fn resets_during_the_greeting_are_retried() {
+    let (acceptor, addr) = listen().await;
+    tokio::spawn(async move {
+        for _ in 0..3 {
+            let (stream, _) = acceptor.accept().await.unwrap();
+            SockRef::from(&stream).set_linger(Some(ms(0))).unwrap();
+        }
+        acceptor.accept().await.unwrap().0.write_u8(42).await.unwrap();
+    });
+    assert_eq!(Connector::new().connect_with(addr, read_a_byte).await.unwrap(), 42);
+}
+
+#[tokio::test]
+async fn a_stalled_greeting_is_named() {
+    let (_acceptor, addr) = listen().await;
+    let error =
+        Connector::new().timeout(ms(200)).connect_with(addr, read_a_byte).await.unwrap_err();
+    assert_eq!((error.kind(), error.outcomes()[0].step()), (ErrorKind::TimedOut, Step::Greeting));
+    assert_says(error, &["in the greeting: no answer"]);
+}
+
+#[tokio::test]
+async fn the_attempt_timeout_moves_on_from_a_stalled_server() {
+    let ((_stalled, stalled), (acceptor, alive)) = (listen().await, listen().await);
+    tokio::spawn(async move {
+        loop {
+            _ = acceptor.accept().await.unwrap().0.write_u8(42).await;
+        }
+    });
+    let connector =
+        Connector::new().resolver(resolving_to(&[stalled, alive])).attempt_timeout(ms(50));
+    assert_eq!(connector.connect_with("store.test:1", read_a_byte).await.unwrap(), 42);
+}
+
+#[tokio::test]
+async fn a_greeting_that_refuses_is_final_and_its_text_stays_text() {
+    let (_acceptor, addr) = listen().await;
+    let refuse = |_| ready(Err::<(), _>(io::Error::new(io::ErrorKind::InvalidData, "bad\x1b[2J")));
+    let error = Connector::new().connect_with(addr, refuse).await.unwrap_err();
+    assert_eq!((error.kind(), error.attempts()), (ErrorKind::Failed, 1));
+    assert_says(error, &["bad\\u{1b}[2J"]);
+}
+
+#[tokio::test]
+async fn dropping_the_future_leaves_no_socket_or_task() {
+    let (acceptor, addr) = listen().await;
+    let connector = Connector::new().timeout(std::time::Duration::MAX);
+    let (mut accepted, _) = tokio::select! {
+        _ = connector.connect_with(addr, read_a_byte) => unreachable!(),
+        accepted = acceptor.accept() => accepted.unwrap(),
+    };
+    assert_eq!(until_closed(&mut accepted).await, b"");
+    assert_eq!(tokio::runtime::Handle::current().metrics().num_alive_tasks(), 0);
+}
+
+#[tokio::test]
+async fn impossible_settings_are_refused() {
+    for connector in [
+        Connector::new().retry(Retry::fixed(ms(0))),
+        Connector::new().retry(Retry::exponential(ms(2), ms(1))),
+        Connector::new().attempt_timeout(ms(0)),
+        Connector::new().family(Family::Ipv6Only).local_addr(([127, 0, 0, 1], 0).into()),
+    ] {
+        let error = connector.connect("127.0.0.1:1").await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidSettings);
+    }
+}

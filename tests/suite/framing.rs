@@ -1,0 +1,186 @@
+use std::io::IoSlice;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures::{FutureExt, SinkExt, StreamExt, TryStreamExt};
+use musterpoint::Framed;
+use musterpoint::framing::{ErrorKind, Prefix};
+use proptest::prelude::*;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn each_prefix_has_its_bytes_on_the_wire() {
+    for (prefix, wire) in [
+        (Prefix::default(), &b"\x03\0\0\0[1]"[..]),
+        (Prefix::U32Be, b"\0\0\0\x03[1]"),
+        (Prefix::U64Le, b"\x03\0\0\0\0\0\0\0[1]"),
+    ] {
+        let mut sender = Framed::new(Vec::new()).prefix(prefix);
+        sender.send_bytes("[1]").await.unwrap();
+        assert_eq!(sender.get_ref(), wire);
+        let mut receiver = Framed::new(wire).prefix(prefix);
+        assert_eq!(receiver.recv_bytes().await.unwrap().unwrap(), "[1]");
+        assert_eq!(receiver.recv_bytes().await.unwrap(), None);
+    }
+}
+
+#[tokio::test]
+async fn a_bad_length_is_reported_with_the_limit() {
+    for (prefix, wire, length) in [
+        (Prefix::I32Le, &(-2_i32).to_le_bytes()[..], "-2"),
+        (Prefix::I32Le, &67_108_865_i32.to_le_bytes(), "67108865"),
+        (Prefix::U32Be, &[0xff; 4], "4294967295"),
+        (Prefix::U64Le, &[0xff; 8], "18446744073709551615"),
+    ] {
+        let mut receiver = Framed::new(wire).prefix(prefix);
+        let error = receiver.next().await.unwrap().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidLength);
+        assert_says(error, &[length, "67108864"]);
+        assert!(receiver.next().await.is_none() && receiver.recv_bytes().await.is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_message_too_long_is_refused_before_a_byte_is_written() {
+    let mut sender = Framed::new(Vec::new()).max_frame_len(2);
+    assert_eq!(sender.send_bytes("abc").await.unwrap_err().kind(), ErrorKind::TooLong);
+    assert_eq!(sender.send(Bytes::from("abc")).await.unwrap_err().kind(), ErrorKind::TooLong);
+    sender.send_bytes("ab").await.unwrap();
+    assert_eq!(sender.get_ref(), b"\x02\0\0\0ab");
+}
+
+#[tokio::test]
+async fn a_close_inside_a_frame_gives_the_bytes_expected_and_got() {
+    for (wire, counts) in
+        [(&b"\x05\0"[..], "expected 4 bytes, got 2"), (b"\x05\0\0\0abc", "expected 5 bytes, got 3")]
+    {
+        let error = Framed::new(wire).recv_bytes().await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Truncated);
+        assert_says(error, &[counts]);
+    }
+}
+
+#[tokio::test]
+async fn bytes_after_a_frame_are_handed_back() {
+    let mut receiver = Framed::new(&b"\x01\0\0\0arest"[..]);
+    receiver.recv_bytes().await.unwrap();
+    assert_eq!(receiver.into_parts().1, "rest");
+}
+
+#[tokio::test]
+async fn halves_stream_both_ways_at_once() {
+    let (near, far) = pair().await;
+    let (reader, writer) = Framed::new(far).split();
+    tokio::spawn(reader.forward(writer));
+
+    let sizes = [0, 1, 5 << 20, 100, 300_000, 300_000, 20_000, 7];
+    let messages = sizes.map(|len| Bytes::from_iter((0..len).map(|index| (index % 251) as u8)));
+    let (reader, mut writer) = Framed::new(near).split_with(TcpStream::into_split);
+    let sending = async {
+        writer.send_all(&mut futures::stream::iter(messages.clone()).map(Ok)).await?;
+        writer.shutdown().await
+    };
+    let ((), echoed) = tokio::try_join!(sending, reader.try_collect::<Vec<_>>()).unwrap();
+    assert!(echoed == messages);
+}
+
+/// Records where each write's bytes were in memory.
+#[derive(Default)]
+struct Writes(Vec<Vec<usize>>);
+
+impl AsyncWrite for Writes {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<std::io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<std::io::Result<usize>> {
+        self.0.push(slices.iter().map(|slice| slice.as_ptr().addr()).collect());
+        Poll::Ready(Ok(slices.iter().map(|slice| slice.len()).sum()))
+    }
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<std::io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<std::io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}
+
+#[tokio::test]
+async fn small_frames_share_a_write_and_large_ones_are_not_copied() {
+    let (mut sender, large) = (Framed::new(Writes::default()), Bytes::from(vec![0; 1 << 20]));
+    for _ in 0..1000 {
+        sender.feed_bytes([0; 64]).await.unwrap();
+    }
+    sender.send_bytes(&large[..]).await.unwrap();
+    sender.send(large.clone()).await.unwrap();
+    let writes = &sender.get_ref().0;
+    assert_eq!(writes.len(), 2);
+    assert!(writes.iter().all(|write| write.contains(&large.as_ptr().addr())));
+}
+
+fn any_message() -> impl Strategy<Value = Vec<u8>> {
+    let len = prop_oneof![8 => 0..40_usize, 2 => 4000..20_000_usize, 1 => 250_000..300_000_usize];
+    (len, any::<u64>()).prop_map(|(len, seed)| {
+        let mut message = vec![0; len];
+        fastrand::Rng::with_seed(seed).fill(&mut message);
+        message
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    /// The pipe holds so little that nearly every call is cancelled part of the way through.
+    #[test]
+    fn cancelling_at_any_byte_tears_loses_and_repeats_nothing(
+        messages in prop::collection::vec(any_message(), 0..8),
+        prefix in prop::sample::select(&[Prefix::I32Le, Prefix::U32Be, Prefix::U64Le][..]),
+        pipe_size in prop_oneof![1..9_usize, 1000..400_000_usize],
+    ) {
+        let messages: Vec<_> = messages.iter().map(|m| &m[..m.len().min(pipe_size * 3000)]).collect();
+        let (near, far) = tokio::io::duplex(pipe_size);
+        let (mut sender, mut receiver) = (Framed::new(near).prefix(prefix), Framed::new(far).prefix(prefix));
+        let mut received = Vec::new();
+        let mut receive = || while let Some(frame) = receiver.recv_bytes().now_or_never() {
+            received.push(frame.unwrap().unwrap());
+        };
+        for message in &messages {
+            _ = sender.send_bytes(message).now_or_never();
+            while sender.flush().now_or_never().is_none() {
+                receive();
+            }
+        }
+        receive();
+        prop_assert!(received == messages);
+    }
+
+    #[test]
+    fn any_input_decodes_the_same_however_it_is_split(
+        wire in prop::collection::vec(prop_oneof![6 => Just(0), 3 => 0..9_u8, 1 => any::<u8>()], 0..60),
+        piece in 1..9_usize,
+    ) {
+        let describe = |item: Result<Bytes, musterpoint::framing::Error>| item.map_err(|e| e.to_string());
+        let whole: Vec<_> = Framed::new(&wire[..]).map(describe).collect().now_or_never().unwrap();
+
+        let (mut near, far) = tokio::io::duplex(64);
+        let (mut receiver, mut pieced) = (Framed::new(far).map(describe), Vec::new());
+        for piece in wire.chunks(piece) {
+            near.write_all(piece).now_or_never().unwrap().unwrap();
+            pieced.extend(std::iter::from_fn(|| receiver.next().now_or_never().flatten()));
+        }
+        drop(near);
+        pieced.extend(receiver.collect::<Vec<_>>().now_or_never().unwrap());
+        prop_assert_eq!(pieced, whole);
+    }
+}

@@ -1,0 +1,12 @@
+//! Tests of the public API and the programs, over real sockets on loopback.
+
+mod accepting;
+mod addresses;
+mod connecting;
+mod examples;
+mod framing;
+mod process;
+mod send;
+mod serving;
+mod sockets;
+mod support;

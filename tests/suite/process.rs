@@ -1,0 +1,107 @@
+//! Runs the workspace's programs.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::LazyLock;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::process::{Child, ChildStderr, ChildStdout, Command};
+
+use crate::support::soon;
+
+/// Cargo builds only this package's programs for a test, so the others are built here.
+static BUILT: LazyLock<&Path> = LazyLock::new(|| {
+    let mut cargo = std::process::Command::new(env!("CARGO"));
+    cargo.args(["build", "--quiet", "--workspace", "--examples", "--bins"]);
+    cargo.args(cfg!(not(debug_assertions)).then_some("--release"));
+    // Build scripts watch some of these, and would run again.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|p| name.to_string_lossy().starts_with(p)) {
+            cargo.env_remove(name);
+        }
+    }
+    assert!(cargo.status().unwrap().success());
+    Path::new(env!("CARGO_BIN_EXE_peer")).parent().unwrap()
+});
+
+pub(crate) fn path_of(program: &str) -> PathBuf {
+    BUILT.join(program)
+}
+
+pub(crate) fn command(program: &str, args: &[&str]) -> Command {
+    let mut command = Command::new(path_of(program));
+    command.args(args);
+    command
+}
+
+/// A running program, which is killed when this is dropped.
+pub(crate) struct Process {
+    pub(crate) child: Child,
+    stdout: BufReader<ChildStdout>,
+    stderr: BufReader<ChildStderr>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Finished {
+    pub(crate) code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Process {
+    pub(crate) fn start(program: &str, args: &[&str]) -> Self {
+        Self::spawn(&mut command(program, args))
+    }
+
+    pub(crate) fn spawn(command: &mut Command) -> Self {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.kill_on_drop(true).spawn().unwrap();
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        let stderr = BufReader::new(child.stderr.take().unwrap());
+        Self { child, stdout, stderr }
+    }
+
+    pub(crate) async fn line(&mut self) -> String {
+        soon((&mut self.stdout).lines().next_line()).await.unwrap().expect("stdout ended")
+    }
+
+    pub(crate) async fn log_line(&mut self) -> String {
+        soon((&mut self.stderr).lines().next_line()).await.unwrap().expect("stderr ended")
+    }
+
+    pub(crate) async fn listening(&mut self) -> SocketAddr {
+        self.line().await.strip_prefix("listening on ").unwrap().parse().unwrap()
+    }
+
+    pub(crate) async fn finish(mut self) -> Finished {
+        let (mut stdout, mut stderr) = (String::new(), String::new());
+        let (status, ..) = soon(futures::future::try_join3(
+            self.child.wait(),
+            self.stdout.read_to_string(&mut stdout),
+            self.stderr.read_to_string(&mut stderr),
+        ))
+        .await
+        .unwrap();
+        Finished { code: status.code(), stdout, stderr }
+    }
+
+    pub(crate) async fn kill(mut self) -> Finished {
+        self.child.start_kill().unwrap();
+        self.finish().await
+    }
+}
+
+impl Finished {
+    #[track_caller]
+    pub(crate) fn success(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub(crate) fn failure(self, code: i32) -> String {
+        assert_eq!(self.code, Some(code), "{self:?}");
+        self.stderr
+    }
+}

@@ -1,0 +1,30 @@
+//! Every public future can be spawned on a multi-threaded runtime. These only have to compile.
+
+#![expect(dead_code)]
+
+use std::future::ready;
+
+use musterpoint::{Acceptor, Connector, Framed, Server, connect, socket};
+use tokio::net::TcpStream;
+
+use crate::support::ms;
+
+fn send(_: impl Send) {}
+
+fn connections(acceptor: Acceptor, stream: TcpStream) {
+    send(connect("host:1"));
+    send(Connector::new().connect_with("host:1", |stream| ready(Ok(stream))));
+    send(Acceptor::bind("host:1"));
+    send(acceptor.accept());
+    send(Server::new(acceptor).serve(|_, _| ready(Ok(()))));
+    send(socket::wait_for_input(&stream, ms(1)));
+    #[cfg(unix)]
+    send((socket::urgent::send(&stream, 0), socket::urgent::recv(&stream)));
+
+    let mut framed = Framed::new(stream);
+    send(framed.send_bytes(""));
+    send(framed.feed_bytes(""));
+    send(framed.recv_bytes());
+    send(framed.flush());
+    send(framed.shutdown());
+}

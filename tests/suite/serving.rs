@@ -1,0 +1,135 @@
+use std::io;
+use std::net::SocketAddr;
+
+use musterpoint::acceptor::FailureKind;
+use musterpoint::{Server, connect};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
+
+use crate::support::*;
+
+/// A server that expects `+` as a greeting and echoes bytes. `!` makes either step panic.
+struct Echo {
+    addr: SocketAddr,
+    failures: mpsc::UnboundedReceiver<FailureKind>,
+    task: JoinHandle<io::Result<()>>,
+}
+
+impl Echo {
+    async fn start(configure: impl FnOnce(Server) -> Server) -> Self {
+        let (acceptor, addr) = listen().await;
+        let (report, failures) = mpsc::unbounded_channel();
+        let server =
+            configure(Server::new(acceptor)).on_failure(move |f| _ = report.send(f.kind()));
+        let greet = |mut stream: TcpStream, _| async move {
+            match stream.read_u8().await? {
+                b'+' => stream.write_u8(b'+').await.map(|()| stream),
+                b'!' => panic!("as asked"),
+                _ => Err(io::Error::other("a stranger")),
+            }
+        };
+        let handle = |mut stream: TcpStream, _| async move {
+            while let Ok(byte) = stream.read_u8().await {
+                assert_ne!(byte, b'!');
+                stream.write_u8(byte).await?;
+            }
+            Ok(())
+        };
+        Self { addr, failures, task: tokio::spawn(server.serve_with(greet, handle)) }
+    }
+
+    async fn say(&self, bytes: &[u8]) -> TcpStream {
+        let mut stream = connect(self.addr).await.unwrap();
+        stream.write_all(bytes).await.unwrap();
+        stream
+    }
+
+    async fn greeted(&self) -> TcpStream {
+        let mut stream = self.say(b"+").await;
+        assert_eq!(soon(stream.read_u8()).await.unwrap(), b'+');
+        stream
+    }
+}
+
+#[tokio::test]
+async fn silent_clients_are_closed_at_the_deadline_and_delay_nobody() {
+    let patient = Echo::start(|server| server.greeting_timeout(ms(600_000))).await;
+    let _silent = patient.say(b"").await;
+    patient.greeted().await;
+
+    let mut strict = Echo::start(|server| server.greeting_timeout(ms(20))).await;
+    until_closed(&mut strict.say(b"").await).await;
+    assert_eq!(strict.failures.recv().await, Some(FailureKind::GreetingTimedOut));
+}
+
+#[tokio::test]
+async fn probes_are_closed_and_counted_without_flooding_the_log() {
+    let log = Log::capture();
+    let mut echo = Echo::start(|server| server).await;
+    for probe in [&b"GET / HTTP/1.1\r\n\r\n"[..], b"\x16\x03\x01\x02\x00"].repeat(50) {
+        until_closed(&mut echo.say(probe).await).await;
+        assert_eq!(echo.failures.recv().await, Some(FailureKind::GreetingFailed));
+    }
+    assert!((1..=10).contains(&log.text().lines().count()));
+    assert_says(log.text(), &["peer=127.0.0.1:", "a stranger"]);
+}
+
+#[tokio::test]
+async fn a_panic_ends_only_its_connection() {
+    let mut echo = Echo::start(|server| server.max_connections(1).max_greetings(1)).await;
+    for bytes in [&b"!"[..], b"+!"] {
+        until_closed(&mut echo.say(bytes).await).await;
+        assert_eq!(echo.failures.recv().await, Some(FailureKind::Panicked));
+    }
+    echo.greeted().await;
+}
+
+#[tokio::test]
+async fn a_cap_holds_connections_back_until_there_is_room() {
+    for cap in [Server::max_connections, Server::max_greetings] {
+        let echo = Echo::start(|server| cap(server, 1)).await;
+        let (first, mut second) = (echo.say(b"").await, echo.say(b"+").await);
+        stays_pending(second.read_u8()).await;
+        drop(first);
+        assert_eq!(soon(second.read_u8()).await.unwrap(), b'+');
+    }
+}
+
+#[tokio::test]
+async fn only_the_allow_list_gets_in() {
+    for block in ["127.0.0.0/8", "127.0.0.1", "::ffff:127.0.0.0/104"] {
+        Echo::start(|server| server.allow([block.parse().unwrap()])).await.greeted().await;
+    }
+    for blocks in [vec![], vec!["127.0.0.2/31".parse().unwrap(), "::1".parse().unwrap()]] {
+        let mut echo = Echo::start(|server| server.allow(blocks)).await;
+        assert_eq!(until_closed(&mut echo.say(b"").await).await, b"");
+        assert_eq!(echo.failures.recv().await, Some(FailureKind::NotAllowed));
+    }
+}
+
+#[tokio::test]
+async fn shutdown_ends_greetings_and_drains_handlers() {
+    let (stop, stopped) = oneshot::channel::<()>();
+    let mut echo = Echo::start(|s| s.greeting_timeout(ms(600_000)).shutdown_on(stopped)).await;
+    let (mut silent, mut busy) = (echo.say(b"").await, echo.greeted().await);
+    drop(stop);
+    until_closed(&mut silent).await;
+
+    busy.write_u8(7).await.unwrap();
+    assert_eq!(busy.read_u8().await.unwrap(), 7);
+    stays_pending(&mut echo.task).await;
+    drop(busy);
+    soon(echo.task).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn the_drain_has_a_deadline() {
+    let (stop, stopped) = oneshot::channel::<()>();
+    let echo = Echo::start(|server| server.drain_timeout(ms(10)).shutdown_on(stopped)).await;
+    let mut lingering = echo.greeted().await;
+    drop(stop);
+    soon(echo.task).await.unwrap().unwrap();
+    assert_eq!(until_closed(&mut lingering).await, b"");
+}

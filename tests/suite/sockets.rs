@@ -1,0 +1,89 @@
+use std::io;
+
+use musterpoint::socket::{self, Keepalive, SocketOptions};
+use musterpoint::{Acceptor, Connector};
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn both_ends_have_no_delay_and_keepalive_by_default() {
+    for stream in <[_; 2]>::from(pair().await) {
+        assert!(stream.nodelay().unwrap() && SockRef::from(&stream).keepalive().unwrap());
+    }
+}
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn options_reach_both_ends() {
+    let options = SocketOptions::new()
+        .no_delay(false)
+        .keepalive(Keepalive::new(ms(7000), ms(1), 3))
+        .user_timeout(ms(1234))
+        .send_buffer_size(20_000)
+        .recv_buffer_size(30_000);
+    let acceptor = Acceptor::builder().socket_options(options).bind("127.0.0.1:0").await.unwrap();
+    let connector = Connector::new().socket_options(options);
+    let client = connector.connect(acceptor.local_addr()).await.unwrap();
+    for stream in [client, acceptor.accept().await.unwrap().0] {
+        let socket = SockRef::from(&stream);
+        assert!(!socket.tcp_nodelay().unwrap());
+        assert_eq!(socket.tcp_keepalive_time().unwrap(), ms(7000));
+        assert_eq!(socket.tcp_keepalive_interval().unwrap(), ms(1000));
+        assert_eq!(socket.tcp_keepalive_retries().unwrap(), 3);
+        assert_eq!(socket.tcp_user_timeout().unwrap(), Some(ms(1234)));
+        // Linux doubles these for its own bookkeeping.
+        assert_eq!(socket.send_buffer_size().unwrap(), 40_000);
+        assert_eq!(socket.recv_buffer_size().unwrap(), 60_000);
+    }
+}
+
+#[tokio::test]
+async fn waiting_for_input_consumes_none() {
+    let (mut near, mut far) = pair().await;
+    assert!(!socket::wait_for_input(&near, ms(10)).await.unwrap());
+    far.write_u8(7).await.unwrap();
+    assert!(socket::wait_for_input(&near, ms(20_000)).await.unwrap());
+    assert_eq!(near.read_u8().await.unwrap(), 7);
+    assert!(!socket::wait_for_input(&near, ms(10)).await.unwrap());
+    drop(far);
+    assert!(socket::wait_for_input(&near, ms(20_000)).await.unwrap());
+}
+
+#[tokio::test]
+async fn a_reset_is_the_pending_error() {
+    let (near, far) = pair().await;
+    assert!(socket::pending_error(&near).is_none());
+    SockRef::from(&far).set_linger(Some(ms(0))).unwrap();
+    drop(far);
+    near.readable().await.unwrap();
+    assert_eq!(socket::pending_error(&near).unwrap().kind(), io::ErrorKind::ConnectionReset);
+}
+
+#[tokio::test]
+#[cfg(unix)]
+async fn an_urgent_byte_overtakes_the_stream_and_leaves_a_mark() {
+    use socket::urgent;
+
+    let (mut near, mut far) = pair().await;
+    far.write_all(b"abc").await.unwrap();
+    {
+        let mut receiving = std::pin::pin!(urgent::recv(&near));
+        stays_pending(&mut receiving).await;
+        urgent::send(&far, b'!').await.unwrap();
+        assert_eq!(soon(receiving).await.unwrap(), Some(b'!'));
+    }
+    assert!(!urgent::at_mark(&near).unwrap());
+    near.read_exact(&mut [0; 3]).await.unwrap();
+    assert!(urgent::at_mark(&near).unwrap());
+    drop(far);
+    assert_eq!(soon(urgent::recv(&near)).await.unwrap(), None);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_host_name_is_the_kernels() {
+    let kernels = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    assert_eq!(socket::host_name(), kernels.trim());
+}

@@ -1,0 +1,115 @@
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use musterpoint::socket::Resolver;
+use musterpoint::{Acceptor, connect};
+use proptest::test_runner::{Config, RngSeed};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::net::{TcpSocket, TcpStream};
+
+pub(crate) const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// Turns a hang into a failure.
+pub(crate) async fn soon<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(ms(20_000), future).await.expect("it should have happened by now")
+}
+
+/// Asserts that something stays undone, for which there is no event to wait on.
+pub(crate) async fn stays_pending(future: impl Future) {
+    assert!(tokio::time::timeout(ms(60), future).await.is_err(), "it should still be waiting");
+}
+
+#[track_caller]
+pub(crate) fn assert_says(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+pub(crate) fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+pub(crate) async fn listen() -> (Acceptor, SocketAddr) {
+    let acceptor = Acceptor::bind("127.0.0.1:0").await.unwrap();
+    let addr = acceptor.local_addr();
+    (acceptor, addr)
+}
+
+pub(crate) async fn pair() -> (TcpStream, TcpStream) {
+    let (acceptor, addr) = listen().await;
+    (connect(addr).await.unwrap(), acceptor.accept().await.unwrap().0)
+}
+
+/// A port that refuses connections until its socket listens, and that no other test can take.
+pub(crate) fn refusing() -> (TcpSocket, SocketAddr) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let addr = socket.local_addr().unwrap();
+    (socket, addr)
+}
+
+/// A port that ignores connections, because its accept queue is full.
+#[cfg(target_os = "linux")]
+pub(crate) async fn silent() -> (impl Sized, SocketAddr) {
+    let (socket, addr) = refusing();
+    let listener = socket.listen(0).unwrap();
+    ((listener, TcpStream::connect(addr).await.unwrap()), addr)
+}
+
+pub(crate) fn resolving_to(addrs: &[SocketAddr]) -> impl Resolver + use<> {
+    let addrs = addrs.to_vec();
+    move |_| std::future::ready(Ok(addrs.clone()))
+}
+
+pub(crate) fn has_ipv6() -> bool {
+    std::net::TcpListener::bind("[::1]:0").is_ok()
+}
+
+/// Waits for the peer to close or reset the connection, and gives what it sent first.
+pub(crate) async fn until_closed(stream: &mut (impl AsyncRead + Unpin)) -> Vec<u8> {
+    let mut received = Vec::new();
+    if let Err(error) = soon(stream.read_to_end(&mut received)).await {
+        assert_eq!(error.kind(), io::ErrorKind::ConnectionReset);
+    }
+    received
+}
+
+/// What this thread logs at the level of warnings, for as long as the value lives.
+pub(crate) struct Log {
+    text: Arc<Mutex<Vec<u8>>>,
+    _subscription: tracing::subscriber::DefaultGuard,
+}
+
+impl Log {
+    pub(crate) fn capture() -> Self {
+        struct Writer(Arc<Mutex<Vec<u8>>>);
+        impl io::Write for Writer {
+            fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+                self.0.lock().unwrap().write(bytes)
+            }
+            fn flush(&mut self) -> io::Result<()> {
+                Ok(())
+            }
+        }
+        // Otherwise a thread with no subscriber can mark a call site as unwanted for all threads.
+        _ = tracing::subscriber::set_global_default(tracing_subscriber::registry());
+
+        let text = Arc::<Mutex<Vec<u8>>>::default();
+        let sink = Arc::clone(&text);
+        let subscriber = tracing_subscriber::fmt()
+            .with_ansi(false)
+            .with_max_level(tracing::Level::WARN)
+            .with_writer(move || Writer(Arc::clone(&sink)));
+        Self { text, _subscription: tracing::subscriber::set_default(subscriber.finish()) }
+    }
+
+    pub(crate) fn text(&self) -> String {
+        String::from_utf8(self.text.lock().unwrap().clone()).unwrap()
+    }
+}
