@@ -1,5 +1,6 @@
 //! Our side of the tests that need a process of its own.
 
+mod handshake;
 mod tvm;
 
 use std::process::ExitCode;
@@ -10,6 +11,10 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 
 #[derive(Parser)]
 enum Role {
+    /// Makes a connection request and prints the answer
+    Call { endpoint: String, data: String },
+    /// Prints one connection request and answers it
+    Answer { verdict: handshake::Verdict, reply: String },
     /// Sends JSON messages to a TVM tracker and prints its replies
     Tvm { endpoint: String, messages: Vec<String> },
 }
@@ -17,6 +22,8 @@ enum Role {
 #[tokio::main]
 async fn main() -> ExitCode {
     let result = match Role::parse() {
+        Role::Call { endpoint, data } => handshake::call(&endpoint, &data).await,
+        Role::Answer { verdict, reply } => handshake::answer(verdict, &reply).await,
         Role::Tvm { endpoint, messages } => tvm::ask_tracker(&endpoint, &messages).await,
     };
     result

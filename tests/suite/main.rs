@@ -5,6 +5,7 @@ mod addresses;
 mod connecting;
 mod examples;
 mod framing;
+mod handshake;
 mod process;
 mod send;
 mod serving;

@@ -86,6 +86,12 @@ impl Process {
         Finished { code: status.code(), stdout, stderr }
     }
 
+    #[cfg(unix)]
+    pub(crate) fn signal(&self, signal: nix::sys::signal::Signal) {
+        let pid = nix::unistd::Pid::from_raw(self.child.id().unwrap() as i32);
+        nix::sys::signal::kill(pid, signal).unwrap();
+    }
+
     pub(crate) async fn kill(mut self) -> Finished {
         self.child.start_kill().unwrap();
         self.finish().await

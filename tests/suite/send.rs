@@ -4,7 +4,7 @@
 
 use std::future::ready;
 
-use musterpoint::{Acceptor, Connector, Framed, Server, connect, socket};
+use musterpoint::{Acceptor, Connector, Framed, Server, connect, handshake, socket};
 use tokio::net::TcpStream;
 
 use crate::support::ms;
@@ -27,4 +27,14 @@ fn connections(acceptor: Acceptor, stream: TcpStream) {
     send(framed.recv_bytes());
     send(framed.flush());
     send(framed.shutdown());
+}
+
+fn handshakes(mut listener: handshake::Listener, requests: [handshake::Request; 2]) {
+    let [first, second] = requests;
+    send(handshake::connect("host:1", ""));
+    send(handshake::connect_over(&Connector::new(), "host:1", |stream| ready(Ok(stream)), ""));
+    send(handshake::Listener::bind("host:1"));
+    send(listener.next_request());
+    send(listener.next_event());
+    send((first.accept(""), second.reject(""), listener.close()));
 }

@@ -13,6 +13,8 @@
 
 mod acceptor;
 mod adopt;
+#[cfg(feature = "axum")]
+mod axum;
 mod bind;
 mod builder;
 mod cidr;

@@ -17,10 +17,14 @@ mod connector;
 mod dial;
 mod driver;
 mod error;
+#[cfg(feature = "hyper")]
+mod hyper;
 mod machine;
 mod retry;
 
 pub use connector::{Connector, connect};
 pub use error::{Error, ErrorKind, Outcome, Step};
+#[cfg(feature = "hyper")]
+pub use hyper::HttpConnector;
 pub use musterpoint_socket::{Endpoint, Family, Keepalive, Resolver, SocketOptions, ToEndpoint};
 pub use retry::Retry;

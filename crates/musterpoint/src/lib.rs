@@ -18,6 +18,10 @@ pub use {
     musterpoint_framing as framing, musterpoint_socket as socket,
 };
 
+#[cfg(feature = "handshake")]
+#[doc(inline)]
+pub use musterpoint_handshake as handshake;
+
 #[doc(no_inline)]
 pub use self::{
     acceptor::{Acceptor, Server},

@@ -1,0 +1,26 @@
+use std::io;
+use std::net::SocketAddr;
+
+use tokio::net::TcpStream;
+
+use crate::Acceptor;
+
+impl axum::serve::Listener for Acceptor {
+    type Io = TcpStream;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (TcpStream, SocketAddr) {
+        match Self::accept(self).await {
+            Ok(accepted) => accepted,
+            // axum has no way to hear of an error, and its shutdown still works meanwhile.
+            Err(error) => {
+                tracing::error!(%error, "the listening socket failed, and accepts no more");
+                std::future::pending().await
+            }
+        }
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(Self::local_addr(self))
+    }
+}

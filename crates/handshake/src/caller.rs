@@ -1,0 +1,67 @@
+use std::io;
+
+use bytes::Bytes;
+use musterpoint_connector::{Connector, ToEndpoint};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+
+use crate::error::{Cause, Error};
+use crate::wire::{self, Kind, Message};
+
+/// Asks `endpoint` for a connection, and gives the stream with the listener's reply.
+///
+/// A rejection is final. A refused or reset connection is retried until the deadline of a default
+/// [`Connector`].
+///
+/// # Cancel safety
+///
+/// Dropping the future closes the connection. The listener may have seen the request.
+pub async fn connect(
+    endpoint: impl ToEndpoint,
+    data: impl AsRef<[u8]>,
+) -> Result<(TcpStream, Bytes), Error> {
+    connect_using(&Connector::new(), endpoint, data).await
+}
+
+/// Like [`connect`], with the settings of `connector`.
+///
+/// # Cancel safety
+///
+/// As for [`connect`].
+pub async fn connect_using(
+    connector: &Connector,
+    endpoint: impl ToEndpoint,
+    data: impl AsRef<[u8]>,
+) -> Result<(TcpStream, Bytes), Error> {
+    connect_over(connector, endpoint, futures::future::ok, data).await
+}
+
+/// Like [`connect_using`], inside the stream that `wrap` makes of each connection, such as TLS.
+///
+/// # Cancel safety
+///
+/// As for [`connect`].
+pub async fn connect_over<S, Wrapping>(
+    connector: &Connector,
+    endpoint: impl ToEndpoint,
+    mut wrap: impl FnMut(TcpStream) -> Wrapping,
+    data: impl AsRef<[u8]>,
+) -> Result<(S, Bytes), Error>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+    Wrapping: Future<Output = io::Result<S>>,
+{
+    let request = &Message::new(Kind::Request, data.as_ref())?;
+    let greeting = |stream: TcpStream| {
+        let (peer, wrapping) = (stream.peer_addr(), wrap(stream));
+        async move {
+            let (by, mut stream) = (peer?, wrapping.await?);
+            request.send(&mut stream).await?;
+            Ok(match wire::receive(&mut stream, &[Kind::Accept, Kind::Reject]).await? {
+                (Kind::Accept, reply) => Ok((stream, reply)),
+                (_, reason) => Err(Cause::Rejected { by, reason }.into()),
+            })
+        }
+    };
+    connector.connect_with(endpoint, greeting).await.map_err(Cause::Connect)?
+}

@@ -1,0 +1,124 @@
+//! A request, and the task that holds its connection until it is answered.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use crate::error::{Cause, Error};
+use crate::wire::{Kind, Message};
+
+/// How long a rejected peer has to read the reason and close.
+pub(crate) const LINGER: Duration = Duration::from_secs(1);
+
+/// A peer that is waiting to be accepted or rejected. Dropping the request rejects it.
+#[derive(Debug)]
+pub struct Request<S = TcpStream> {
+    peer: SocketAddr,
+    data: Bytes,
+    verdict: oneshot::Sender<Verdict<S>>,
+}
+
+#[derive(Debug)]
+enum Verdict<S> {
+    Accept(oneshot::Sender<S>),
+    Reject(Message, oneshot::Sender<io::Result<()>>),
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Request<S> {
+    /// Who is calling.
+    pub fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// The caller's private data.
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+
+    /// Sends `reply` and gives the stream, with any bytes that followed the request still unread.
+    ///
+    /// A reply that is too long is an error, and the request is then dropped.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the connection.
+    pub async fn accept(self, reply: impl AsRef<[u8]>) -> Result<S, Error> {
+        let message = Message::new(Kind::Accept, reply.as_ref())?;
+        let mut stream = self.decide(Verdict::Accept).await?;
+        message.send(&mut stream).await.map_err(Cause::Io)?;
+        Ok(stream)
+    }
+
+    /// Sends `reason` and closes the connection, without waiting for the peer.
+    ///
+    /// A reason that is too long is an error, and the request is then dropped.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once the future has been polled, the reason is sent whatever becomes of it.
+    pub async fn reject(self, reason: impl AsRef<[u8]>) -> Result<(), Error> {
+        let message = Message::new(Kind::Reject, reason.as_ref())?;
+        Ok(self.decide(|sent| Verdict::Reject(message, sent)).await?.map_err(Cause::Io)?)
+    }
+
+    async fn decide<T>(
+        self,
+        verdict: impl FnOnce(oneshot::Sender<T>) -> Verdict<S>,
+    ) -> Result<T, Cause> {
+        let (sender, outcome) = oneshot::channel();
+        _ = self.verdict.send(verdict(sender));
+        outcome.await.map_err(|_| Cause::Expired)
+    }
+
+    pub(crate) fn has_expired(&self) -> bool {
+        self.verdict.is_closed()
+    }
+}
+
+/// Hands a request to `deliver`, and holds the connection until there is a verdict.
+///
+/// `deliver` is to complete only if the listener closes.
+pub(crate) async fn hold<S: AsyncRead + AsyncWrite + Unpin, Closed: Future>(
+    (mut stream, data): (S, Bytes),
+    peer: SocketAddr,
+    patience: Duration,
+    deliver: impl FnOnce(Request<S>) -> Closed,
+) -> io::Result<()> {
+    let (verdict, decided) = oneshot::channel();
+    let closed = deliver(Request { peer, data, verdict });
+    let (rejection, sent, result) = tokio::select! {
+        biased;
+        _ = closed => (Message::rejection("the listener has closed"), None, Ok(())),
+        decided = timeout(patience, decided) => match decided {
+            Ok(Ok(Verdict::Accept(taker))) => {
+                _ = taker.send(stream);
+                return Ok(());
+            }
+            Ok(Ok(Verdict::Reject(message, sent))) => (message, Some(sent), Ok(())),
+            Ok(Err(_dropped)) => (Message::rejection(""), None, Ok(())),
+            Err(_elapsed) => {
+                let reason = "the request was not answered in time";
+                let error = io::Error::new(io::ErrorKind::TimedOut, reason);
+                (Message::rejection(reason), None, Err(error))
+            }
+        },
+    };
+
+    let farewell = async {
+        let written = rejection.send(&mut stream).await;
+        _ = stream.shutdown().await;
+        if let Some(sent) = sent {
+            _ = sent.send(written);
+        }
+        // Closing with unread input sends a reset, which can destroy the reason on its way.
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    };
+    _ = timeout(LINGER, farewell).await;
+    result
+}
