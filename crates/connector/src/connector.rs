@@ -138,7 +138,7 @@ impl Connector {
     where
         Greeting: Future<Output = io::Result<T>>,
     {
-        let endpoint = endpoint.to_endpoint().map_err(Cause::Endpoint)?;
+        let endpoint = endpoint.to_endpoint()?;
         self.validate(&endpoint)?;
         driver::run(self, endpoint, greeting).await
     }

@@ -78,6 +78,12 @@ impl Error {
     }
 }
 
+impl From<EndpointError> for Error {
+    fn from(error: EndpointError) -> Self {
+        Self(Cause::Endpoint(error))
+    }
+}
+
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match (error.kind(), error.outcomes().last()) {

@@ -22,6 +22,10 @@ pub use {
 #[doc(inline)]
 pub use musterpoint_handshake as handshake;
 
+#[cfg(feature = "store")]
+#[doc(inline)]
+pub use musterpoint_store as store;
+
 #[doc(no_inline)]
 pub use self::{
     acceptor::{Acceptor, Server},

@@ -1,0 +1,185 @@
+//! The client, and the plumbing of its calls. The operations are in `keys`, `queues` and `waiting`.
+
+mod builder;
+mod keys;
+pub(crate) mod link;
+mod pipeline;
+mod queues;
+mod waiting;
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes};
+use musterpoint_connector::{Endpoint, ToEndpoint};
+use musterpoint_socket::internal::after;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+pub use self::builder::ClientBuilder;
+use self::link::Link;
+use self::pipeline::Pipeline;
+use crate::error::{Cause, Error};
+use crate::wire::reply::{Reply, Shape};
+use crate::wire::request::{Decoder, Stop};
+use crate::wire::{Limits, op, put_field};
+
+/// A client of a store, ours or PyTorch's. Clones are cheap and share the connection.
+///
+/// Concurrent calls are pipelined. A call that has to wait does so on a connection of its own, so
+/// it delays no other.
+///
+/// A client never reconnects or repeats a request, since a restarted store has lost its keys.
+/// Once the connection is lost, every call fails with [`Disconnected`](crate::ErrorKind).
+///
+/// # Deadlines and cancel safety
+///
+/// Every call ends at the client's [timeout](Self::with_timeout), and is cancel safe: the client
+/// stays usable, a wait is withdrawn, and a write is applied once or not at all. When a write
+/// returns `Ok`, the server has it.
+#[derive(Debug, Clone)]
+pub struct Client {
+    shared: Arc<Shared>,
+    /// Starts and ends with a slash, as PyTorch spells it.
+    prefix: Bytes,
+    timeout: Duration,
+}
+
+#[derive(Debug)]
+struct Shared {
+    builder: ClientBuilder,
+    store: Endpoint,
+    /// Further connections go here, since the name may lead to another server by then.
+    addr: SocketAddr,
+    extensions: Option<Limits>,
+    pipeline: Pipeline,
+    spare_links: Mutex<Vec<Link>>,
+    runtime: tokio::runtime::Handle,
+}
+
+impl Client {
+    /// Connects with the defaults. See [`ClientBuilder::connect`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel safe: dropping the future leaves nothing open.
+    pub async fn connect(endpoint: impl ToEndpoint) -> Result<Self, Error> {
+        Self::builder().connect(endpoint).await
+    }
+
+    /// Settings for a client.
+    pub fn builder() -> ClientBuilder {
+        ClientBuilder::default()
+    }
+
+    /// A clone whose keys are under `prefix`, as with PyTorch's `PrefixStore`.
+    #[must_use]
+    pub fn with_prefix(&self, prefix: impl AsRef<[u8]>) -> Self {
+        Self { prefix: [&self.prefix[..], prefix.as_ref(), b"/"].concat().into(), ..self.clone() }
+    }
+
+    /// A clone whose calls each end after `timeout`.
+    ///
+    /// A call that waits for others takes up to 100 ms more to ask the server what is missing.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
+    }
+
+    /// Waits for a round trip to the server. [Cancel safe](Self#deadlines-and-cancel-safety).
+    pub async fn ping(&self) -> Result<(), Error> {
+        self.timed(self.call(PING.into(), Shape::fixed(4))).await.map(drop)
+    }
+
+    /// Encodes a request that starts with one key, and refuses it if the server would.
+    fn keyed(&self, opcode: u8, key: &[u8], values: &[&[u8]]) -> Result<Vec<u8>, Cause> {
+        let values_len: usize = values.iter().map(|value| 8 + value.len()).sum();
+        let mut request = Vec::with_capacity(32 + self.prefix.len() + key.len() + values_len);
+        request.push(opcode);
+        put_field(&mut request, &[&self.prefix, key]);
+        values.iter().for_each(|value| put_field(&mut request, &[value]));
+        self.checked(request)
+    }
+
+    /// Like [`Self::keyed`], for a list of keys, each of which may have a value.
+    fn listed<K: AsRef<[u8]>, V: AsRef<[u8]>>(
+        &self,
+        opcode: u8,
+        items: impl IntoIterator<Item = (K, Option<V>)>,
+    ) -> Result<Vec<u8>, Cause> {
+        let (mut request, mut count) = (vec![opcode; 9], 0);
+        for (key, value) in items {
+            put_field(&mut request, &[&self.prefix, key.as_ref()]);
+            value.inspect(|value| put_field(&mut request, &[value.as_ref()]));
+            count += 1;
+        }
+        (&mut request[1..9]).put_u64_le(count);
+        self.checked(request)
+    }
+
+    fn key_list(&self, opcode: u8, keys: &[impl AsRef<[u8]>]) -> Result<Vec<u8>, Cause> {
+        self.listed(opcode, keys.iter().map(|key| (key, None::<&[u8]>)))
+    }
+
+    /// The server's own decoder is the judge, so the two cannot disagree.
+    fn checked(&self, request: Vec<u8>) -> Result<Vec<u8>, Cause> {
+        let limits = self.shared.extensions.as_ref().unwrap_or(&Limits::PYTORCH);
+        match Decoder::default().decode(&request, limits) {
+            Err(Stop::Invalid(violation)) => Err(Cause::TooLarge(violation)),
+            _ => Ok(request),
+        }
+    }
+
+    async fn call(&self, request: Vec<u8>, shape: Shape) -> Result<Bytes, Cause> {
+        let mut reply = self.shared.pipeline.submit(request, shape).await;
+        self.receive(&mut reply).await
+    }
+
+    /// Like [`Self::call`], and returns only once the server has applied the request.
+    async fn write(&self, mut request: Vec<u8>, mut shape: Shape) -> Result<Bytes, Cause> {
+        if self.shared.extensions.is_some() {
+            shape.verdict = true;
+        } else if shape.is_empty() {
+            // PyTorch's server does not answer this write, but it does answer in order.
+            request.extend(PING);
+            shape = Shape::fixed(4);
+        }
+        self.call(request, shape).await
+    }
+
+    async fn receive(&self, reply: &mut oneshot::Receiver<Reply>) -> Result<Bytes, Cause> {
+        match reply.await {
+            Ok(reply) => reply.map_err(Cause::Refused),
+            Err(_) => Err(self.disconnected().await),
+        }
+    }
+
+    /// Completes when the shared connection is lost.
+    async fn disconnected(&self) -> Cause {
+        let source = self.shared.pipeline.loss().await;
+        Cause::Disconnected { store: self.shared.store.clone(), source }
+    }
+
+    async fn timed<T>(&self, call: impl Future<Output = Result<T, Cause>>) -> Result<T, Error> {
+        Ok(self.until(self.deadline(), call).await?)
+    }
+
+    async fn until<T>(
+        &self,
+        deadline: Instant,
+        call: impl Future<Output = Result<T, Cause>>,
+    ) -> Result<T, Cause> {
+        tokio::time::timeout_at(deadline, call).await.unwrap_or_else(|_| Err(self.no_answer()))
+    }
+
+    fn no_answer(&self) -> Cause {
+        Cause::NoAnswer { store: self.shared.store.clone(), timeout: self.timeout }
+    }
+
+    fn deadline(&self) -> Instant {
+        after(Instant::now().into_std(), self.timeout).into()
+    }
+}
+
+const PING: [u8; 5] = [op::PING, 0, 0, 0, 0];

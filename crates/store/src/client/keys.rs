@@ -1,0 +1,158 @@
+//! Reading and writing keys.
+
+use bytes::{Buf, Bytes};
+
+use super::Client;
+use super::waiting::GRACE;
+use crate::error::{Cause, Error};
+use crate::wire::reply::{Shape, Values};
+use crate::wire::{Fields, YES, op};
+
+/// Each of these is [cancel safe and has a deadline](Self#deadlines-and-cancel-safety).
+impl Client {
+    /// Stores `value` under `key`.
+    pub async fn set(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<(), Error> {
+        let request = self.keyed(op::SET, key.as_ref(), &[value.as_ref()])?;
+        self.timed(self.write(request, Shape::fixed(0))).await.map(drop)
+    }
+
+    /// Stores every pair. Our server applies all of them at once, or none.
+    pub async fn multi_set(
+        &self,
+        pairs: impl IntoIterator<Item = (impl AsRef<[u8]>, impl AsRef<[u8]>)>,
+    ) -> Result<(), Error> {
+        let request = self.listed(op::MULTI_SET, pairs.into_iter().map(|(k, v)| (k, Some(v))))?;
+        self.timed(self.write(request, Shape::fixed(0))).await.map(drop)
+    }
+
+    /// Adds `value` to the end of `key`'s value, and creates the key if need be.
+    pub async fn append(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl AsRef<[u8]>,
+    ) -> Result<(), Error> {
+        let request = self.keyed(op::APPEND, key.as_ref(), &[value.as_ref()])?;
+        self.timed(self.write(request, Shape::fixed(0))).await.map(drop)
+    }
+
+    /// Adds to a counter, which starts at 0 and reads as decimal text, and gives the new total.
+    pub async fn add(&self, key: impl AsRef<[u8]>, amount: i64) -> Result<i64, Error> {
+        self.timed(self.add_untimed(key.as_ref(), amount)).await
+    }
+
+    /// Stores `desired` if the value is `expected`, and gives the value that is stored afterwards.
+    ///
+    /// An absent key matches an empty `expected`. If it does not match, the result is `expected`,
+    /// as in PyTorch.
+    pub async fn compare_set(
+        &self,
+        key: impl AsRef<[u8]>,
+        expected: impl AsRef<[u8]>,
+        desired: impl AsRef<[u8]>,
+    ) -> Result<Bytes, Error> {
+        let request =
+            self.keyed(op::COMPARE_SET, key.as_ref(), &[expected.as_ref(), desired.as_ref()])?;
+        Ok(self.timed(self.write(request, ONE_VALUE)).await?.slice(8..))
+    }
+
+    /// Removes `key`, and tells whether it was there.
+    pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
+        let request = self.keyed(op::DELETE_KEY, key.as_ref(), &[])?;
+        Ok(self.timed(self.call(request, Shape::fixed(8))).await?.get_i64_le() != 0)
+    }
+
+    /// Gives the value of `key`, waiting until there is one.
+    pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Bytes, Error> {
+        let (key, deadline) = (key.as_ref(), self.deadline());
+        loop {
+            if let Some(value) = self.until(deadline + GRACE, self.fetch(key)).await? {
+                return Ok(value);
+            }
+            // Boxed so that the usual call, which finds its key, is a small future.
+            Box::pin(self.park_for(&[key], deadline)).await?;
+        }
+    }
+
+    /// Gives the value of `key` if there is one now.
+    pub async fn try_get(&self, key: impl AsRef<[u8]>) -> Result<Option<Bytes>, Error> {
+        self.timed(self.fetch(key.as_ref())).await
+    }
+
+    /// Gives the values of `keys` in order, waiting until all are there.
+    pub async fn multi_get(
+        &self,
+        keys: impl IntoIterator<Item = impl AsRef<[u8]>>,
+    ) -> Result<Vec<Bytes>, Error> {
+        let (keys, deadline) = (owned(keys), self.deadline());
+        loop {
+            if let Some(values) =
+                self.until(deadline + GRACE, self.fetch_if_all_present(&keys)).await?
+            {
+                return Ok(values);
+            }
+            self.park_for(&keys, deadline).await?;
+        }
+    }
+
+    /// Whether all of `keys` are there now. A queue that holds something counts.
+    pub async fn check(
+        &self,
+        keys: impl IntoIterator<Item = impl AsRef<[u8]>>,
+    ) -> Result<bool, Error> {
+        self.timed(self.check_untimed(&owned(keys))).await
+    }
+
+    /// The number of keys in the whole store, whatever this client's prefix.
+    pub async fn num_keys(&self) -> Result<u64, Error> {
+        Ok(self.timed(self.call(vec![op::NUM_KEYS], Shape::fixed(8))).await?.get_u64_le())
+    }
+
+    /// The keys under this client's prefix, without it, in sorted order.
+    pub async fn list_keys(&self) -> Result<Vec<Bytes>, Error> {
+        let reply =
+            self.timed(self.call(vec![op::LIST_KEYS], Shape::values(Values::Counted))).await?;
+        let ours = Fields(&reply[8..]).filter_map(|key| key.strip_prefix(&self.prefix[..]));
+        let mut keys: Vec<_> = ours.map(|key| reply.slice_ref(key)).collect();
+        keys.sort_unstable();
+        Ok(keys)
+    }
+
+    pub(super) async fn add_untimed(&self, key: &[u8], amount: i64) -> Result<i64, Cause> {
+        let mut request = self.keyed(op::ADD, key, &[])?;
+        request.extend(amount.to_le_bytes());
+        Ok(self.write(request, Shape::fixed(8)).await?.get_i64_le())
+    }
+
+    pub(super) async fn check_untimed(&self, keys: &[impl AsRef<[u8]>]) -> Result<bool, Cause> {
+        Ok(self.call(self.key_list(op::CHECK, keys)?, Shape::fixed(1)).await?[0] == YES)
+    }
+
+    pub(super) async fn fetch(&self, key: &[u8]) -> Result<Option<Bytes>, Cause> {
+        let mut value = self.call(self.keyed(op::GET, key, &[])?, ONE_VALUE).await?;
+        value.advance(8);
+        if !value.is_empty() {
+            return Ok(Some(value));
+        }
+        Ok(Box::pin(self.fetch_if_all_present(&[key])).await?.and_then(|mut values| values.pop()))
+    }
+
+    /// An absent key reads as empty, so the read goes between two checks. One alone could be on
+    /// the wrong side of another client's set or delete.
+    async fn fetch_if_all_present(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+    ) -> Result<Option<Vec<Bytes>>, Cause> {
+        let check = self.key_list(op::CHECK, keys)?;
+        let request = [&check[..], &[op::MULTI_GET], &check[1..], &check].concat();
+        let shape = Shape { head: 1, tail: 1, ..Shape::values(Values::Exactly(keys.len())) };
+        let reply = self.call(request, shape).await?;
+        let [YES, values @ .., YES] = &reply[..] else { return Ok(None) };
+        Ok(Some(Fields(values).map(|value| reply.slice_ref(value)).collect()))
+    }
+}
+
+const ONE_VALUE: Shape = Shape::values(Values::Exactly(1));
+
+pub(super) fn owned(keys: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<Bytes> {
+    keys.into_iter().map(|key| Bytes::copy_from_slice(key.as_ref())).collect()
+}

@@ -1,0 +1,108 @@
+//! The connection that all calls share. It carries only requests that are answered at once.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tokio::sync::{SetOnce, mpsc, oneshot};
+
+use super::link::Link;
+use crate::wire::reply::{Reply, Shape, invalid};
+
+/// Past either of these, calls wait their turn, so a stalled server costs bounded memory.
+const MAX_IN_FLIGHT: usize = 4096;
+const MAX_UNSENT: usize = 256 << 10;
+const CALL_QUEUE: usize = 256;
+
+#[derive(Debug)]
+struct Call {
+    request: Vec<u8>,
+    shape: Shape,
+    reply_to: oneshot::Sender<Reply>,
+}
+
+#[derive(Debug)]
+pub(super) struct Pipeline {
+    calls: mpsc::Sender<Call>,
+    loss: Arc<SetOnce<Arc<io::Error>>>,
+    /// Dropped with the last client, which ends the task even if the server has stalled.
+    _alive: oneshot::Sender<()>,
+}
+
+impl Pipeline {
+    pub(super) fn start(link: Link) -> Self {
+        let (calls, queued) = mpsc::channel(CALL_QUEUE);
+        let (_alive, mut dropped) = oneshot::channel();
+        let loss = Arc::new(SetOnce::new());
+        let mut driver = Driver { link, queued, in_flight: VecDeque::new(), loss: loss.clone() };
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                Err(error) = poll_fn(|cx| driver.poll(cx)) => drop(driver.loss.set(Arc::new(error))),
+                _ = &mut dropped => {}
+            }
+        });
+        Self { calls, loss, _alive }
+    }
+
+    /// Queues a request. If the receiver is gone before its turn, it is not sent.
+    pub(super) async fn submit(&self, request: Vec<u8>, shape: Shape) -> oneshot::Receiver<Reply> {
+        let (reply_to, reply) = oneshot::channel();
+        _ = self.calls.send(Call { request, shape, reply_to }).await;
+        reply
+    }
+
+    /// Waits for the connection to be lost, and gives the cause.
+    pub(super) async fn loss(&self) -> Arc<io::Error> {
+        Arc::clone(self.loss.wait().await)
+    }
+}
+
+struct Driver {
+    link: Link,
+    queued: mpsc::Receiver<Call>,
+    in_flight: VecDeque<(Shape, oneshot::Sender<Reply>)>,
+    loss: Arc<SetOnce<Arc<io::Error>>>,
+}
+
+impl Driver {
+    /// Runs until the connection fails.
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        loop {
+            while self.has_room()
+                && let Poll::Ready(Some(call)) = self.queued.poll_recv(cx)
+            {
+                if !call.reply_to.is_closed() {
+                    self.link.queue(&call.request);
+                    self.in_flight.push_back((call.shape, call.reply_to));
+                }
+            }
+            let was_full = !self.has_room();
+            _ = self.link.poll_flush(cx)?;
+
+            // With nothing in flight, this read is what notices a closed connection.
+            while let Poll::Ready(reply) = {
+                let shape = self.in_flight.front().map_or(Shape::fixed(1), |&(shape, _)| shape);
+                self.link.poll_reply(cx, shape)?
+            } {
+                let call = self.in_flight.pop_front();
+                _ = call.ok_or_else(|| invalid("the server replied to no request"))?.1.send(reply);
+            }
+            if !(was_full && self.has_room()) {
+                return Poll::Pending;
+            }
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.in_flight.len() < MAX_IN_FLIGHT && self.link.unsent() < MAX_UNSENT
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        _ = self.loss.set(Arc::new(io::Error::other("the client's runtime has shut down")));
+    }
+}

@@ -1,0 +1,30 @@
+//! An in-memory key-value store for rendezvous, which speaks PyTorch's TCPStore protocol.
+//!
+//! Either side can be swapped for PyTorch's.
+//!
+//! ```
+//! use musterpoint_store::{Client, Server};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> std::io::Result<()> {
+//! let server = Server::bind("127.0.0.1:0").await?;
+//! let store = Client::connect(server.local_addr()).await?;
+//!
+//! // `get` waits for the key, and delays no other call meanwhile.
+//! let (leader, ()) = tokio::try_join!(store.get("leader"), store.set("leader", "node-3"))?;
+//! assert_eq!(leader, "node-3");
+//! # Ok(())
+//! # }
+//! ```
+
+mod client;
+mod error;
+mod server;
+mod state;
+pub mod status;
+mod wire;
+
+pub use bytes::Bytes;
+pub use client::{Client, ClientBuilder};
+pub use error::{Error, ErrorKind};
+pub use server::{Server, ServerBuilder};

@@ -1,0 +1,154 @@
+//! Everything that the server knows, and what each request does to it. There is no I/O here.
+
+mod execute;
+mod keyspace;
+mod output;
+mod session;
+mod survey;
+mod waits;
+
+use std::net::SocketAddr;
+use std::task::Waker;
+use std::time::Instant;
+
+use bytes::Bytes;
+use slab::Slab;
+
+use self::keyspace::Keyspace;
+pub(crate) use self::output::Output;
+use self::session::Session;
+pub(crate) use self::session::SessionId;
+use self::waits::Waits;
+use crate::wire::request::{Decoder, Request, Stop, Violation};
+use crate::wire::{Limits, Refusal};
+
+#[derive(Debug)]
+pub(crate) struct State {
+    limits: Limits,
+    max_memory: usize,
+    keyspace: Keyspace,
+    waits: Waits,
+    sessions: Slab<Session>,
+    clients: usize,
+    /// When the last client left, unless one has come or the store was reset since.
+    pub(crate) idle_since: Option<Instant>,
+    started: Instant,
+    requests: u64,
+    pub(crate) failed_connections: u64,
+}
+
+/// Why a connection is closed.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Offence {
+    #[error(transparent)]
+    Invalid(#[from] Violation),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+/// How far one turn got through its input.
+#[derive(Debug)]
+pub(crate) struct Progress {
+    pub(crate) consumed: usize,
+    /// The least length of the next request if that is incomplete, or `None` if the turn ended early.
+    pub(crate) needed: Option<usize>,
+}
+
+/// Received bytes. A request that fills a buffer of its own gives it to the value that it stores.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Input<'a> {
+    Borrowed(&'a [u8]),
+    Owned(&'a Bytes),
+}
+
+impl<'a> Input<'a> {
+    pub(crate) fn bytes(self) -> &'a [u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Owned(bytes) => bytes,
+        }
+    }
+
+    fn keep(self, value: &[u8]) -> Bytes {
+        match self {
+            Self::Owned(all) if value.len() >= all.len() - all.len() / 16 => all.slice_ref(value),
+            _ => Bytes::copy_from_slice(value),
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn new(limits: Limits, max_memory: usize, now: Instant) -> Self {
+        Self {
+            limits,
+            max_memory,
+            keyspace: Keyspace::default(),
+            waits: Waits::default(),
+            sessions: Slab::new(),
+            clients: 0,
+            idle_since: None,
+            started: now,
+            requests: 0,
+            failed_connections: 0,
+        }
+    }
+
+    /// Admits a connection. `waker` is woken whenever another one leaves it something to send.
+    pub(crate) fn open(&mut self, peer: SocketAddr, waker: Waker) -> SessionId {
+        SessionId(self.sessions.insert(Session::new(peer, waker)) as u32)
+    }
+
+    pub(crate) fn close(&mut self, id: SessionId, now: Instant) {
+        self.cancel_waits(id);
+        if self.sessions.remove(id.0 as usize).is_client {
+            self.clients -= 1;
+            self.idle_since = (self.clients == 0).then_some(now);
+        }
+    }
+
+    pub(crate) fn reset(&mut self) {
+        (self.keyspace, self.waits, self.idle_since) = Default::default();
+    }
+
+    /// Runs the whole requests in `input`, until `out` is full or it is someone else's turn.
+    pub(crate) fn take_turn(
+        &mut self,
+        id: SessionId,
+        decoder: &mut Decoder,
+        input: Input<'_>,
+        out: &mut Output,
+        now: Instant,
+    ) -> Result<Progress, Offence> {
+        let mut consumed = 0;
+        while !out.is_full() {
+            self.session(id).collect(out);
+            let (request, len) = match decoder.decode(&input.bytes()[consumed..], &self.limits) {
+                Ok(decoded) => decoded,
+                Err(Stop::Incomplete(len)) => return Ok(Progress { consumed, needed: Some(len) }),
+                Err(Stop::Invalid(violation)) => return Err(violation.into()),
+            };
+            consumed += len;
+            self.execute(id, request, input, out, now)?;
+            // These cost far more than their one byte suggests.
+            if matches!(request, Request::ListKeys | Request::Status) {
+                break;
+            }
+        }
+        Ok(Progress { consumed, needed: None })
+    }
+
+    #[inline]
+    fn session(&mut self, id: SessionId) -> &mut Session {
+        &mut self.sessions[id.0 as usize]
+    }
+
+    #[inline]
+    fn memory(&self) -> usize {
+        self.keyspace.cost() + self.waits.cost()
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        self.max_memory.saturating_sub(self.memory())
+    }
+}

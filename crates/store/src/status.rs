@@ -1,0 +1,67 @@
+//! A view of a running store. These types are also the JSON of `musterpoint status --json`.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// What a store holds, and who is waiting for what.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Counts for the whole store.
+    pub totals: Totals,
+    /// The pending waits and barrier arrivals, up to 131,072 of them.
+    pub waits: Vec<Wait>,
+}
+
+/// Counts for a whole store.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Totals {
+    /// The time since the server started.
+    pub uptime_seconds: u64,
+    /// Open connections, apart from those that only look at the status.
+    pub clients: usize,
+    /// Connections with a wait or a barrier arrival pending.
+    pub waiting_clients: usize,
+    /// Stored keys.
+    pub keys: usize,
+    /// Queues that hold something.
+    pub queues: usize,
+    /// What counts against the memory limit.
+    pub memory_bytes: usize,
+    /// The memory limit.
+    pub max_memory_bytes: usize,
+    /// Requests since the server started.
+    pub requests: u64,
+    /// Connections that were turned away or closed for a fault since the server started.
+    pub failed_connections: u64,
+}
+
+/// One client's pending wait.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Wait {
+    /// The client's end of the connection.
+    pub client: SocketAddr,
+    /// The process id that the client gave.
+    pub pid: Option<u32>,
+    /// How long it has waited.
+    pub seconds: f64,
+    /// How many keys it still needs.
+    pub absent: usize,
+    /// Up to 8 of those keys, cut to 256 bytes and with control characters escaped.
+    pub keys: Vec<String>,
+    /// Set if this is an arrival at a barrier.
+    pub barrier: Option<Barrier>,
+}
+
+/// How far a barrier has got.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Barrier {
+    /// The count so far.
+    pub arrived: i64,
+    /// The count that releases it.
+    pub size: i64,
+}
