@@ -1,6 +1,7 @@
 //! Our side of the tests that need a process of its own.
 
 mod handshake;
+mod tour;
 mod tvm;
 
 use std::process::ExitCode;
@@ -11,6 +12,10 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 
 #[derive(Parser)]
 enum Role {
+    /// Uses every operation of the store's client and checks the results
+    Tour { endpoint: String },
+    /// Arrives at a store's barrier under the prefix `p`
+    MeetPrefixed { endpoint: String, key: String, size: u32 },
     /// Makes a connection request and prints the answer
     Call { endpoint: String, data: String },
     /// Prints one connection request and answers it
@@ -24,6 +29,10 @@ async fn main() -> ExitCode {
     let result = match Role::parse() {
         Role::Call { endpoint, data } => handshake::call(&endpoint, &data).await,
         Role::Answer { verdict, reply } => handshake::answer(verdict, &reply).await,
+        Role::Tour { endpoint } => tour::tour(&endpoint).await,
+        Role::MeetPrefixed { endpoint, key, size } => {
+            tour::meet_prefixed(&endpoint, &key, size).await
+        }
         Role::Tvm { endpoint, messages } => tvm::ask_tracker(&endpoint, &messages).await,
     };
     result

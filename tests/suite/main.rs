@@ -2,12 +2,17 @@
 
 mod accepting;
 mod addresses;
+mod command;
 mod connecting;
 mod examples;
 mod framing;
 mod handshake;
 mod process;
+mod raw;
 mod send;
 mod serving;
 mod sockets;
+mod store_client;
+mod store_limits;
+mod store_semantics;
 mod support;

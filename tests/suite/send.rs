@@ -4,7 +4,7 @@
 
 use std::future::ready;
 
-use musterpoint::{Acceptor, Connector, Framed, Server, connect, handshake, socket};
+use musterpoint::{Acceptor, Connector, Framed, Server, connect, handshake, socket, store};
 use tokio::net::TcpStream;
 
 use crate::support::ms;
@@ -37,4 +37,17 @@ fn handshakes(mut listener: handshake::Listener, requests: [handshake::Request; 
     send(listener.next_request());
     send(listener.next_event());
     send((first.accept(""), second.reject(""), listener.close()));
+}
+
+fn stores(server: store::Server, client: store::Client) {
+    send((store::Server::bind("host:1"), store::Client::connect("host:1")));
+    send(store::Client::builder().status("host:1"));
+    send(server.failed());
+    send(server.shutdown());
+    send((client.set("", ""), client.append("", ""), client.multi_set([("", "")]), client.ping()));
+    send((client.add("", 1), client.compare_set("", "", ""), client.delete(""), client.get("")));
+    send((client.try_get(""), client.multi_get([""]), client.check([""]), client.wait([""])));
+    send((client.num_keys(), client.list_keys(), client.barrier("", 1), client.queue_len("")));
+    send((client.queue_push("", ""), client.queue_pop(""), client.try_queue_pop("")));
+    send((client.register_worker(), client.wait_for_workers(1)));
 }

@@ -113,3 +113,13 @@ impl Log {
         String::from_utf8(self.text.lock().unwrap().clone()).unwrap()
     }
 }
+
+/// Waits for a state that announces itself to nobody, such as a server having seen a close.
+pub(crate) async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
+    soon(async {
+        while !condition().await {
+            tokio::time::sleep(ms(2)).await;
+        }
+    })
+    .await;
+}

@@ -1,0 +1,96 @@
+//! The `musterpoint` command.
+
+mod failure;
+mod kv;
+mod options;
+mod os;
+mod probe;
+mod serve;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::failure::{Failure, Result};
+use crate::options::StoreOptions;
+
+/// Processes that start in any order find each other, or learn who is missing and why.
+#[derive(Parser)]
+#[command(
+    name = "musterpoint",
+    version,
+    after_help = "\
+Examples:
+  musterpoint serve --listen 127.0.0.1:29500     A store for PyTorch or anything else
+  musterpoint kv get leader --timeout 1m         Wait for a key and print its value
+  musterpoint probe db:5432 --timeout 30s        Wait for any TCP service
+
+Results go to stdout and logs to stderr; RUST_LOG sets the log level.
+The exit code is 0 for success, 1 for failure and 2 for wrong usage."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    store: StoreOptions,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(serve::Args),
+    Kv(kv::Args),
+    Probe(probe::Args),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(musterpoint completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter.from_env_lossy())
+        .with_ansi(io::stderr().is_terminal() && options::variable("NO_COLOR").is_none())
+        .with_target(false)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .init();
+    execute(cli).unwrap_or_else(Failure::report)
+}
+
+fn execute(Cli { command, store }: Cli) -> Result<ExitCode> {
+    match command {
+        Command::Serve(args) => {
+            // Before the runtime opens descriptors of its own, one of which could have that number.
+            let inherited = args.inherited_socket()?;
+            block_on(serve::serve(args, inherited))?;
+        }
+        Command::Kv(args) => block_on(kv::kv(args, store))?,
+        Command::Probe(args) => block_on(probe::probe(args))?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "musterpoint", &mut script);
+            print(script)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// One thread serves best: the store's work is mostly system calls, and its state has one lock.
+fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+}
+
+/// Writes a result. Unlike `print!`, it does not panic when the reader has gone.
+fn print(bytes: impl AsRef<[u8]>) -> Result {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Failure::ReaderGone),
+        written => Ok(written?),
+    }
+}

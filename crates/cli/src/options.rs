@@ -1,0 +1,69 @@
+//! Options and value formats that several commands share.
+
+use std::time::Duration;
+
+use musterpoint::Endpoint;
+use musterpoint::store::{Client, ClientBuilder};
+
+use crate::failure::{Failure, Result};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Store")]
+pub(crate) struct StoreOptions {
+    /// The store to use [default: $MUSTERPOINT_STORE, then $MASTER_ADDR and $MASTER_PORT, then
+    /// 127.0.0.1:29500]
+    #[arg(long, global = true, value_name = "ENDPOINT", value_parser = destination)]
+    store: Option<Endpoint>,
+}
+
+impl StoreOptions {
+    pub(crate) fn endpoint(&self) -> Result<Endpoint> {
+        let (source, text) = match (&self.store, variable("MUSTERPOINT_STORE")) {
+            (Some(endpoint), _) => return Ok(endpoint.clone()),
+            (None, Some(text)) => ("MUSTERPOINT_STORE", text),
+            (None, None) => {
+                let host = variable("MASTER_ADDR").unwrap_or("127.0.0.1".into());
+                let port = variable("MASTER_PORT").unwrap_or("29500".into());
+                // This spelling takes an IPv6 host with or without brackets.
+                ("MASTER_ADDR and MASTER_PORT", format!("({}, {})", host.trim(), port.trim()))
+            }
+        };
+        destination(&text).map_err(|error| Failure::usage(format!("{source}: {error}")))
+    }
+
+    pub(crate) fn client(&self, timeout: Duration) -> Result<ClientBuilder> {
+        Ok(Client::builder().timeout(timeout))
+    }
+}
+
+/// An environment variable, with an empty one taken as unset.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().into_owned();
+    (!value.trim().is_empty()).then_some(value)
+}
+
+/// An endpoint that can be connected to.
+pub(crate) fn destination(text: &str) -> std::result::Result<Endpoint, String> {
+    match text.parse::<Endpoint>() {
+        Ok(endpoint) if endpoint.port() > 0 && endpoint.ports().len() == 1 => Ok(endpoint),
+        Ok(_) => Err("port 0 and port ranges are for listening; give the server's own port".into()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+/// `30s`, `500ms`, `1h 30m`, or a bare number of seconds.
+pub(crate) fn duration(text: &str) -> std::result::Result<Duration, String> {
+    let text = text.trim();
+    match text.parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    }
+    .ok_or_else(|| "write a duration such as 500ms, 30s, 5m or 1h".into())
+}
+
+/// `512MiB`, `2GB`, or a bare number of bytes.
+pub(crate) fn size(text: &str) -> std::result::Result<usize, String> {
+    let size = text.trim().parse::<bytesize::ByteSize>();
+    let size = size.map_err(|_| "write a size such as 512MiB or 2GB")?;
+    Ok(size.as_u64().try_into().unwrap_or(usize::MAX))
+}

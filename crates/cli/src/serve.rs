@@ -1,0 +1,86 @@
+use std::time::Duration;
+
+use musterpoint::acceptor::Cidr;
+use musterpoint::store::Server;
+use musterpoint::{Acceptor, Endpoint};
+
+use crate::failure::{Failure, Result};
+use crate::options::{size, variable};
+use crate::os::{self, Descriptor};
+
+/// Long enough for a client to reconnect, and shorter than a PyTorch job takes to start.
+const IDLE_DELAY: Duration = Duration::from_secs(1);
+const SYSTEMD_FIRST_FD: i32 = 3;
+
+/// Run a store, for unmodified PyTorch and for the other commands
+#[derive(clap::Args)]
+#[command(after_help = "\
+The first line on stdout is `listening on ADDR`. A socket from systemd is used if there is one.
+
+Examples:
+  musterpoint serve --listen 127.0.0.1:9000-9010
+  musterpoint serve --listen '*:29500' --allow 10.0.0.0/8 --reset-when-idle")]
+pub(crate) struct Args {
+    /// Where to listen; the port may be 0 or a range [default: 127.0.0.1:29500]
+    #[arg(long, value_name = "ENDPOINT")]
+    listen: Option<Endpoint>,
+    /// Listen on this inherited descriptor
+    #[arg(long, value_name = "N", conflicts_with = "listen", value_parser = clap::value_parser!(i32).range(0..))]
+    fd: Option<i32>,
+    /// Admit only these addresses; may be repeated
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    allow: Vec<Cidr>,
+    /// The most to store
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = size)]
+    max_memory: usize,
+    /// Forget everything once the last client has been gone for a second
+    #[arg(long)]
+    reset_when_idle: bool,
+}
+
+impl Args {
+    pub(crate) fn inherited_socket(&self) -> Result<Option<Descriptor>> {
+        let is_activated = variable("LISTEN_PID") == Some(std::process::id().to_string());
+        let fd = match (self.fd, variable("LISTEN_FDS").as_deref()) {
+            (Some(fd), _) => fd,
+            _ if self.listen.is_some() || !is_activated => return Ok(None),
+            (None, None | Some("0")) => return Ok(None),
+            (None, Some("1")) => SYSTEMD_FIRST_FD,
+            (None, Some(_)) => {
+                return Err(Failure::usage("systemd passed several sockets; choose one with --fd"));
+            }
+        };
+        let failed = |error| Failure::Failed(format!("cannot use descriptor {fd}: {error}"));
+        if matches!(fd, 1 | 2) {
+            return Err(Failure::usage("descriptors 1 and 2 are stdout and stderr"));
+        }
+        os::inherit(fd).map(Some).map_err(failed)
+    }
+}
+
+pub(crate) async fn serve(args: Args, inherited: Option<Descriptor>) -> Result {
+    os::raise_descriptor_limit();
+    let stop = os::stop_signal()?;
+    let acceptor = match (inherited, args.listen) {
+        (Some(socket), _) => Acceptor::builder().adopt(socket, None)?,
+        (None, Some(endpoint)) => Acceptor::bind(endpoint).await?,
+        (None, None) => Acceptor::bind("127.0.0.1:29500").await?,
+    };
+
+    let mut builder = Server::builder().max_memory(args.max_memory);
+    if !args.allow.is_empty() {
+        builder = builder.allow(args.allow);
+    }
+    if args.reset_when_idle {
+        builder = builder.reset_when_idle(IDLE_DELAY);
+    }
+    let server = builder.listen(acceptor);
+    // The store is of use even if nobody reads this.
+    _ = crate::print(format!("listening on {}\n", server.local_addr()));
+
+    tokio::select! {
+        error = server.failed() => return Err(error.into()),
+        _ = stop => server.shutdown().await,
+    }
+    Ok(())
+}

@@ -1,0 +1,172 @@
+use std::pin::pin;
+
+use futures::FutureExt;
+use futures::future::try_join_all;
+use musterpoint::store::{Client, ErrorKind, Server, ServerBuilder};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::raw::{self, Raw, serve};
+use crate::support::*;
+
+async fn start(builder: ServerBuilder) -> (Server, Client) {
+    let server = serve(builder).await;
+    let client = Client::connect(server.local_addr()).await.unwrap();
+    (server, client)
+}
+
+#[tokio::test]
+async fn every_operation_works() {
+    let (server, _) = start(Server::builder()).await;
+    let tour = crate::process::Process::start("peer", &["tour", &server.local_addr().to_string()]);
+    assert_eq!(tour.finish().await.success(), "toured\n");
+}
+
+#[tokio::test]
+async fn keys_are_spelt_as_pytorch_spells_them() {
+    let (server, store) = start(Server::builder()).await;
+    store.set("k", "1").await.unwrap();
+    store.with_prefix("p").with_prefix("q").set("k", "2").await.unwrap();
+    store.with_prefix("p").register_worker().await.unwrap();
+    let values =
+        Raw::to(server.local_addr()).await.ask(&raw::list(10, 3, &["/k", "/p/q/k", "init/"])).await;
+    assert_eq!(values, ["1", "2", "1"].map(raw::field).concat());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn concurrent_calls_each_get_their_own_reply_while_others_wait() {
+    let (_server, store) = start(Server::builder()).await;
+    let waiters = (0..20).map(|i| store.get(format!("late/{i}")));
+    let work = async {
+        let adds = (0..10_000).map(|i| store.add(format!("n/{i}"), i));
+        assert!(try_join_all(adds).await?.into_iter().eq(0..10_000));
+        store.multi_set((0..20).map(|i| (format!("late/{i}"), i.to_string()))).await
+    };
+    let (values, ()) = soon(futures::future::try_join(try_join_all(waiters), work)).await.unwrap();
+    assert_eq!(values, (0..20).map(|i| i.to_string()).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn a_request_over_a_limit_is_refused_locally() {
+    let (server, store) = start(Server::builder().max_value_len(10).max_request_keys(2)).await;
+    for (result, cause) in [
+        (store.set("k", [0; 11]).await, "value length is 11, over the limit of 10"),
+        (store.set([0; 8192], "").await, "key length is 8193"),
+        (store.wait(["a", "b", "c"]).await, "number of keys is 3"),
+    ] {
+        assert_eq!(result.as_ref().unwrap_err().kind(), ErrorKind::TooLarge);
+        assert_says(result.unwrap_err(), &[cause]);
+    }
+    store.ping().await.unwrap();
+    assert_eq!(server.totals().failed_connections, 0);
+}
+
+#[tokio::test]
+async fn a_refusal_is_explained_and_spares_the_connection() {
+    let (_server, store) = start(Server::builder().max_memory(1000)).await;
+    store.set("text", "abc").await.unwrap();
+    assert_says(store.add("text", 1).await.unwrap_err(), &["not a 64-bit integer"]);
+    assert_says(store.barrier("text", 2).await.unwrap_err(), &["not a 64-bit integer"]);
+    assert_says(store.set("big", [0; 1000]).await.unwrap_err(), &["memory limit"]);
+    assert_eq!(store.get("text").await.unwrap(), "abc");
+}
+
+#[tokio::test]
+async fn a_cancelled_wait_or_barrier_is_withdrawn() {
+    let (server, store) = start(Server::builder()).await;
+    for prefixed in [store.clone(), store.with_prefix("p")] {
+        for _ in 0..3 {
+            stays_pending(futures::future::select(
+                pin!(prefixed.barrier("b", 2)),
+                pin!(prefixed.get("k")),
+            ))
+            .await;
+        }
+        let error = prefixed.with_timeout(ms(200)).barrier("b", 2).await.unwrap_err();
+        assert_says(error, &["the barrier \"b\": 1 of 2 arrived"]);
+    }
+    assert_eq!(server.status().waits, []);
+}
+
+#[tokio::test]
+async fn a_cancelled_pop_loses_no_item() {
+    let (_server, store) = start(Server::builder()).await;
+    for item in 0..20_u8 {
+        store.queue_push("q", [item]).await.unwrap();
+        let mut pop = Box::pin(store.queue_pop("q"));
+        assert!((&mut pop).now_or_never().is_none());
+        for _ in 0..item % 5 {
+            tokio::task::yield_now().await;
+        }
+        drop(pop);
+        assert_eq!(soon(store.queue_pop("q")).await.unwrap(), [item][..]);
+    }
+    assert_eq!(store.queue_len("q").await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn nothing_is_repeated_after_a_lost_connection() {
+    let (server, store) = start(Server::builder()).await;
+    let addr = server.local_addr();
+    let mut waiting = pin!(store.get("k"));
+    stays_pending(&mut waiting).await;
+    server.shutdown().await;
+    let restarted = Server::bind(addr).await.unwrap();
+
+    assert_eq!(soon(waiting).await.unwrap_err().kind(), ErrorKind::Disconnected);
+    assert_eq!(store.add("n", 1).await.unwrap_err().kind(), ErrorKind::Disconnected);
+    assert_eq!(store.barrier("b", 1).await.unwrap_err().kind(), ErrorKind::Disconnected);
+    assert_eq!(restarted.totals().keys, 0);
+}
+
+/// Greets one client as PyTorch's server would, and leaves the rest to the test.
+async fn impostor() -> (impl Sized, tokio::net::TcpStream, Client) {
+    let (acceptor, addr) = listen().await;
+    let greet = async {
+        let (mut stream, mut hello) = (acceptor.accept().await.unwrap().0, [0; 49]);
+        stream.read_exact(&mut hello).await.unwrap();
+        stream.write_all(&[&[1], &hello[45..]].concat()).await.unwrap();
+        stream
+    };
+    let (stream, client) = tokio::join!(greet, Client::connect(addr));
+    (acceptor, stream, client.unwrap())
+}
+
+#[tokio::test]
+async fn every_call_ends_at_its_deadline_when_the_server_freezes() {
+    let (_acceptor, _frozen, store) = impostor().await;
+    let store = store.with_timeout(ms(50));
+    let calls = [
+        store.set("k", vec![0; 8 << 20]).boxed(),
+        store.get("k").map(|r| r.map(drop)).boxed(),
+        store.multi_get(["k"]).map(|r| r.map(drop)).boxed(),
+        store.add("k", 1).map(|r| r.map(drop)).boxed(),
+        store.queue_pop("q").map(|r| r.map(drop)).boxed(),
+        store.wait(["k"]).boxed(),
+        store.barrier("b", 2).boxed(),
+        store.wait_for_workers(2).boxed(),
+    ];
+    for result in soon(futures::future::join_all(calls)).await {
+        assert_eq!(result.unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+}
+
+#[tokio::test]
+async fn an_impossible_reply_ends_the_connection_with_its_cause() {
+    for reply in [raw::int(-1), [raw::int(1), raw::int(1 << 40)].concat()] {
+        let (_acceptor, mut server, store) = impostor().await;
+        let lie = async {
+            server.read_u8().await.unwrap();
+            server.write_all(&reply).await.unwrap();
+        };
+        let (listed, ()) = tokio::join!(store.list_keys(), lie);
+        assert_says(listed.unwrap_err(), &["over the limit of 1073741824"]);
+    }
+}
+
+#[tokio::test]
+async fn dropping_the_last_clone_leaves_nothing_open() {
+    let (_acceptor, mut server, store) = impostor().await;
+    stays_pending(store.ping()).await;
+    drop(store);
+    assert_eq!(until_closed(&mut server).await.len(), 5);
+}
