@@ -22,6 +22,10 @@ pub use {
 #[doc(inline)]
 pub use musterpoint_handshake as handshake;
 
+#[cfg(feature = "rendezvous")]
+#[doc(inline)]
+pub use musterpoint_rendezvous as rendezvous;
+
 #[cfg(feature = "store")]
 #[doc(inline)]
 pub use musterpoint_store as store;

@@ -22,7 +22,6 @@ use self::link::Link;
 use self::pipeline::Pipeline;
 use crate::error::{Cause, Error};
 use crate::wire::reply::{Reply, Shape};
-use crate::wire::request::{Decoder, Stop};
 use crate::wire::{Limits, op, put_field};
 
 /// A client of a store, ours or PyTorch's. Clones are cheap and share the connection.
@@ -122,13 +121,9 @@ impl Client {
         self.listed(opcode, keys.iter().map(|key| (key, None::<&[u8]>)))
     }
 
-    /// The server's own decoder is the judge, so the two cannot disagree.
     fn checked(&self, request: Vec<u8>) -> Result<Vec<u8>, Cause> {
         let limits = self.shared.extensions.as_ref().unwrap_or(&Limits::PYTORCH);
-        match Decoder::default().decode(&request, limits) {
-            Err(Stop::Invalid(violation)) => Err(Cause::TooLarge(violation)),
-            _ => Ok(request),
-        }
+        limits.check(&request).map(|()| request).map_err(Cause::TooLarge)
     }
 
     async fn call(&self, request: Vec<u8>, shape: Shape) -> Result<Bytes, Cause> {

@@ -19,6 +19,9 @@
 
 mod client;
 mod error;
+#[doc(hidden)]
+pub mod member;
+mod ranks;
 mod server;
 mod state;
 pub mod status;

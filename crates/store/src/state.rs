@@ -1,6 +1,7 @@
 //! Everything that the server knows, and what each request does to it. There is no I/O here.
 
 mod execute;
+mod groups;
 mod keyspace;
 mod output;
 mod session;
@@ -9,16 +10,19 @@ mod waits;
 
 use std::net::SocketAddr;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use slab::Slab;
 
+use self::execute::Turn;
+use self::groups::Groups;
 use self::keyspace::Keyspace;
 pub(crate) use self::output::Output;
 use self::session::Session;
 pub(crate) use self::session::SessionId;
 use self::waits::Waits;
+use crate::wire::group::Departure;
 use crate::wire::request::{Decoder, Request, Stop, Violation};
 use crate::wire::{Limits, Refusal};
 
@@ -28,6 +32,7 @@ pub(crate) struct State {
     max_memory: usize,
     keyspace: Keyspace,
     waits: Waits,
+    groups: Groups,
     sessions: Slab<Session>,
     clients: usize,
     /// When the last client left, unless one has come or the store was reset since.
@@ -52,6 +57,8 @@ pub(crate) struct Progress {
     pub(crate) consumed: usize,
     /// The least length of the next request if that is incomplete, or `None` if the turn ended early.
     pub(crate) needed: Option<usize>,
+    /// Set when the client has joined a group, and its host may from now on be silent only so long.
+    pub(crate) silence: Option<Duration>,
 }
 
 /// Received bytes. A request that fills a buffer of its own gives it to the value that it stores.
@@ -84,6 +91,7 @@ impl State {
             max_memory,
             keyspace: Keyspace::default(),
             waits: Waits::default(),
+            groups: Groups::default(),
             sessions: Slab::new(),
             clients: 0,
             idle_since: None,
@@ -98,8 +106,10 @@ impl State {
         SessionId(self.sessions.insert(Session::new(peer, waker)) as u32)
     }
 
-    pub(crate) fn close(&mut self, id: SessionId, now: Instant) {
+    pub(crate) fn close(&mut self, id: SessionId, how: Departure, now: Instant) {
         self.cancel_waits(id);
+        self.groups.depart(id, how);
+        self.deliver_mail();
         if self.sessions.remove(id.0 as usize).is_client {
             self.clients -= 1;
             self.idle_since = (self.clients == 0).then_some(now);
@@ -119,22 +129,36 @@ impl State {
         out: &mut Output,
         now: Instant,
     ) -> Result<Progress, Offence> {
-        let mut consumed = 0;
-        while !out.is_full() {
-            self.session(id).collect(out);
-            let (request, len) = match decoder.decode(&input.bytes()[consumed..], &self.limits) {
+        let mut progress = Progress { consumed: 0, needed: None, silence: None };
+        loop {
+            if !out.is_full() {
+                self.session(id).collect(out);
+            }
+            if out.is_full() {
+                return Ok(progress);
+            }
+            let rest = &input.bytes()[progress.consumed..];
+            let (request, len) = match decoder.decode(rest, &self.limits) {
                 Ok(decoded) => decoded,
-                Err(Stop::Incomplete(len)) => return Ok(Progress { consumed, needed: Some(len) }),
+                Err(Stop::Incomplete(len)) => {
+                    return Ok(Progress { needed: Some(len), ..progress });
+                }
                 Err(Stop::Invalid(violation)) => return Err(violation.into()),
             };
-            consumed += len;
-            self.execute(id, request, input, out, now)?;
+            progress.consumed += len;
+            let mut turn = Turn { id, input, out, now, silence: &mut progress.silence };
+            self.execute(request, &mut turn)?;
             // These cost far more than their one byte suggests.
             if matches!(request, Request::ListKeys | Request::Status) {
-                break;
+                return Ok(progress);
             }
         }
-        Ok(Progress { consumed, needed: None })
+    }
+
+    fn deliver_mail(&mut self) {
+        for (id, message) in std::mem::take(&mut self.groups.outbox) {
+            self.session(id).post(message);
+        }
     }
 
     #[inline]
@@ -144,7 +168,7 @@ impl State {
 
     #[inline]
     fn memory(&self) -> usize {
-        self.keyspace.cost() + self.waits.cost()
+        self.keyspace.cost() + self.waits.cost() + self.groups.cost()
     }
 
     #[inline]

@@ -1,8 +1,11 @@
 //! A view of a running store. These types are also the JSON of `musterpoint status --json`.
 
 use std::net::SocketAddr;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
+
+pub use crate::ranks::Ranks;
 
 /// What a store holds, and who is waiting for what.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -10,6 +13,8 @@ use serde::{Deserialize, Serialize};
 pub struct Status {
     /// Counts for the whole store.
     pub totals: Totals,
+    /// The groups that are forming or running.
+    pub groups: Vec<Group>,
     /// The pending waits and barrier arrivals, up to 131,072 of them.
     pub waits: Vec<Wait>,
 }
@@ -24,6 +29,8 @@ pub struct Totals {
     pub clients: usize,
     /// Connections with a wait or a barrier arrival pending.
     pub waiting_clients: usize,
+    /// Groups that are forming or running.
+    pub groups: usize,
     /// Stored keys.
     pub keys: usize,
     /// Queues that hold something.
@@ -36,6 +43,26 @@ pub struct Totals {
     pub requests: u64,
     /// Connections that were turned away or closed for a fault since the server started.
     pub failed_connections: u64,
+}
+
+/// One group of the rendezvous layer.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Group {
+    /// Its name, with control characters escaped.
+    pub name: String,
+    /// The number of seats.
+    pub size: usize,
+    /// `join` while it forms, and afterwards the collective that some members are waiting in.
+    pub waiting_in: Option<String>,
+    /// How long that has been so.
+    pub seconds: f64,
+    /// The ranks that are waiting, or all that are connected if none is.
+    pub present: Ranks,
+    /// The ranks that are awaited and have not come.
+    pub missing: Ranks,
+    /// The ranks that came and have left.
+    pub left: Ranks,
 }
 
 /// One client's pending wait.
@@ -64,4 +91,8 @@ pub struct Barrier {
     pub arrived: i64,
     /// The count that releases it.
     pub size: i64,
+}
+
+pub(crate) fn seconds(since: Instant, now: Instant) -> f64 {
+    now.saturating_duration_since(since).as_millis() as f64 / 1000.0
 }

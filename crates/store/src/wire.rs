@@ -1,9 +1,14 @@
 //! The TCPStore protocol and our additions to it. `docs/protocol.md` describes both.
 
+pub(crate) mod gathered;
+#[expect(missing_docs, reason = "public only to the rendezvous crate")]
+pub(crate) mod group;
 pub(crate) mod reply;
 pub(crate) mod request;
 
 use bytes::{Buf, BufMut};
+
+use self::request::{Decoder, Stop, Violation};
 
 /// The first request of every connection: opcode 0 and a magic number.
 pub(crate) const VALIDATE: [u8; 5] = [0, 0xce, 0xf7, 0x85, 0x3c];
@@ -41,6 +46,7 @@ pub(crate) mod op {
 
     pub(crate) const HELLO: u8 = 128;
     pub(crate) const STATUS: u8 = 129;
+    pub(crate) const GROUP: u8 = 130;
 }
 
 /// Why a well-formed request was not applied. The numbers are on the wire.
@@ -76,6 +82,14 @@ pub(crate) struct Limits {
 impl Limits {
     pub(crate) const PYTORCH: Self =
         Self { key_len: 8 << 10, value_len: 8 << 20, keys: 128 << 10, request_len: usize::MAX };
+
+    /// Lets a client refuse what the server would. The server's decoder is the judge.
+    pub(crate) fn check(&self, request: &[u8]) -> Result<(), Violation> {
+        match Decoder::default().decode(request, self) {
+            Err(Stop::Invalid(violation)) => Err(violation),
+            _ => Ok(()),
+        }
+    }
 
     /// HELLO's reply: the version in use, and then the limits.
     pub(crate) const HELLO_LEN: usize = 4 + 4 * 8;

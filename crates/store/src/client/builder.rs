@@ -16,7 +16,7 @@ use crate::wire::reply::{Shape, Values, invalid};
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct ClientBuilder {
-    connector: Connector,
+    pub(crate) connector: Connector,
     timeout: Duration,
     max_reply_len: usize,
 }

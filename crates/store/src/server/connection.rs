@@ -20,6 +20,7 @@ use tokio::net::TcpStream;
 
 use super::Shared;
 use crate::state::{Input, Output, SessionId};
+use crate::wire::group::{Departure, watchful};
 use crate::wire::request::Decoder;
 
 /// The most input that one turn takes in, and so the longest that it holds others up.
@@ -37,24 +38,23 @@ pub(super) fn serve(
     shared: Arc<Shared>,
 ) -> impl Future<Output = io::Result<()>> {
     let held = Held { input, ..Held::default() };
-    let mut connection =
-        Connection { stream, peer, shared, session: None, held: Some(held.into()) };
+    let mut connection = Connection {
+        stream,
+        peer,
+        shared,
+        session: None,
+        held: Some(held.into()),
+        fell_silent: false,
+    };
     async move {
         loop {
             match poll_fn(|cx| connection.poll(cx)).await {
                 Ok(Pause::Yield) => tokio::task::yield_now().await,
                 Ok(Pause::Closed) => return Ok(()),
-                Err(error) if is_hang_up(&error) => return Ok(()),
-                Err(error) => return Err(error),
+                Err(error) => return connection.fail(error),
             }
         }
     }
-}
-
-/// A process that exits without closing is the usual way for a client to leave.
-fn is_hang_up(error: &io::Error) -> bool {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
 enum Pause {
@@ -69,6 +69,7 @@ struct Connection {
     /// Opened on the first poll, which brings the waker.
     session: Option<SessionId>,
     held: Option<Box<Held>>,
+    fell_silent: bool,
 }
 
 /// What is left over between turns.
@@ -84,6 +85,16 @@ struct Held {
 }
 
 impl Connection {
+    fn fail(&mut self, error: io::Error) -> io::Result<()> {
+        use io::ErrorKind::*;
+        self.fell_silent = matches!(error.kind(), HostUnreachable | NetworkUnreachable | TimedOut);
+        match error.kind() {
+            // Exiting without closing is the usual way for a client to leave.
+            BrokenPipe | ConnectionReset | UnexpectedEof => Ok(()),
+            _ => Err(error),
+        }
+    }
+
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Pause>> {
         let mut held = self.held.take();
         let mut idle = Held { needed: Some(1), ..Held::default() };
@@ -191,6 +202,9 @@ impl Connection {
         let progress =
             progress.map_err(|offence| io::Error::new(io::ErrorKind::InvalidData, offence))?;
 
+        if let Some(silence) = progress.silence {
+            watchful(silence).apply(&self.stream)?;
+        }
         held.needed = progress.needed;
         match owned {
             Some(owned) if progress.consumed == 0 => held.input = owned.into(),
@@ -240,7 +254,8 @@ impl Drop for Connection {
         }
         if let Some(id) = self.session {
             let mut state = self.shared.state();
-            state.close(id, Instant::now());
+            let how = if self.fell_silent { Departure::Silent } else { Departure::Disconnected };
+            state.close(id, how, Instant::now());
             if state.idle_since.is_some() {
                 self.shared.became_idle.notify_one();
             }

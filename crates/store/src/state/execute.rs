@@ -1,12 +1,14 @@
 //! What each request does. A request that is refused changes nothing.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use super::groups::Caller;
 use super::keyspace::fit;
 use super::waits::WaitId;
 use super::{Input, Offence, Output, SessionId, State};
+use crate::wire::group::Call;
 use crate::wire::request::{Request, Violation};
 use crate::wire::{DISCOVERY_KEY, Fields, NO, REFUSED, Refusal, YES, op, put_field};
 
@@ -14,28 +16,34 @@ use crate::wire::{DISCOVERY_KEY, Fields, NO, REFUSED, Refusal, YES, op, put_fiel
 const MAX_WAITS: usize = 1024;
 const EVERYONE: usize = usize::MAX;
 
+/// Who is asking, and where the results go.
+pub(super) struct Turn<'a> {
+    pub(super) id: SessionId,
+    pub(super) input: Input<'a>,
+    pub(super) out: &'a mut Output,
+    pub(super) now: Instant,
+    pub(super) silence: &'a mut Option<Duration>,
+}
+
 impl State {
     #[inline]
     pub(super) fn execute(
         &mut self,
-        id: SessionId,
         request: Request<'_>,
-        input: Input<'_>,
-        out: &mut Output,
-        now: Instant,
+        turn: &mut Turn<'_>,
     ) -> Result<(), Offence> {
         self.requests += 1;
-        let session = &mut self.sessions[id.0 as usize];
+        let session = &mut self.sessions[turn.id.0 as usize];
         let is_extended = session.is_extended;
         if !session.is_client && !only_observes(request) {
             session.is_client = true;
             self.clients += 1;
             self.idle_since = None;
         }
-        match self.apply(id, request, input, &mut Answer { out, is_extended }, now) {
+        match self.apply(request, turn, is_extended) {
             // Only our own client can be told. To PyTorch's, closing is the one way to say no.
             Err(Offence::Refused(refusal)) if is_extended => {
-                out.raw().extend([REFUSED, refusal as u8]);
+                turn.out.raw().extend([REFUSED, refusal as u8]);
                 Ok(())
             }
             result => result,
@@ -45,13 +53,12 @@ impl State {
     #[inline]
     fn apply(
         &mut self,
-        id: SessionId,
         request: Request<'_>,
-        input: Input<'_>,
-        answer: &mut Answer<'_>,
-        now: Instant,
+        turn: &mut Turn<'_>,
+        is_extended: bool,
     ) -> Result<(), Offence> {
-        let room = self.room();
+        let (id, input, now, room) = (turn.id, turn.input, turn.now, self.room());
+        let answer = &mut Answer { out: turn.out, is_extended };
         match request {
             Request::Set { key, value } => {
                 self.set(key, input.keep(value), room)?;
@@ -134,10 +141,20 @@ impl State {
                 self.session(id).is_extended = true;
                 self.limits.put_hello(answer.out.raw());
             }
-            Request::Status if answer.is_extended => {
+            Request::Status if is_extended => {
                 let status = serde_json::to_vec(&self.status(now)).unwrap_or_default();
                 put_field(answer.out.raw(), &[&status]);
             }
+            Request::Group { call } if is_extended => {
+                let call = postcard::from_bytes(call).map_err(|_| Violation::GroupCall)?;
+                if let Call::Join(join) = &call {
+                    *turn.silence = Some(join.silence);
+                }
+                let caller = Caller { session: id, ip: self.session(id).peer.ip(), room, now };
+                self.groups.call(&caller, call)?;
+                self.deliver_mail();
+            }
+            Request::Group { .. } => return Err(Violation::Opcode(op::GROUP).into()),
             Request::Hello { .. } => return Err(Violation::Opcode(op::HELLO).into()),
             Request::Status => return Err(Violation::Opcode(op::STATUS).into()),
         }

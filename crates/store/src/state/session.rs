@@ -3,11 +3,13 @@
 use std::net::SocketAddr;
 use std::task::Waker;
 
+use bytes::Bytes;
+
 use super::Output;
 use super::waits::WaitId;
 use crate::wire::YES;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct SessionId(pub(super) u32);
 
 #[derive(Debug)]
@@ -22,13 +24,24 @@ pub(super) struct Session {
     pub(super) waits: Vec<WaitId>,
     /// Waits that are over, and whose replies the connection has yet to collect.
     released: u32,
+    /// Messages from its group, likewise.
+    mail: Vec<Bytes>,
     waker: Waker,
 }
 
 impl Session {
     pub(super) fn new(peer: SocketAddr, waker: Waker) -> Self {
-        let waits = Vec::new();
-        Self { peer, pid: None, is_client: false, is_extended: false, waits, released: 0, waker }
+        let (waits, mail) = Default::default();
+        Self {
+            peer,
+            pid: None,
+            is_client: false,
+            is_extended: false,
+            waits,
+            released: 0,
+            mail,
+            waker,
+        }
     }
 
     pub(super) fn release(&mut self, id: WaitId) {
@@ -37,11 +50,19 @@ impl Session {
         self.waker.wake_by_ref();
     }
 
+    pub(super) fn post(&mut self, message: Bytes) {
+        self.mail.push(message);
+        self.waker.wake_by_ref();
+    }
+
     /// Moves what others have left for this connection into its output.
     #[inline]
     pub(super) fn collect(&mut self, out: &mut Output) {
         for _ in 0..std::mem::take(&mut self.released) {
             out.raw().push(YES);
+        }
+        if !self.mail.is_empty() {
+            self.mail.drain(..).for_each(|message| out.put_value(Some(&message)));
         }
     }
 }

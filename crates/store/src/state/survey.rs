@@ -5,7 +5,7 @@ use std::time::Instant;
 use musterpoint_socket::internal::Printable;
 
 use super::State;
-use crate::status::{Barrier, Status, Totals, Wait};
+use crate::status::{Barrier, Status, Totals, Wait, seconds};
 
 const KEYS_SHOWN: usize = 8;
 const KEY_LEN_SHOWN: usize = 256;
@@ -17,6 +17,7 @@ impl State {
             uptime_seconds: (now - self.started).as_secs(),
             clients: self.clients,
             waiting_clients: self.sessions.iter().filter(|(_, s)| !s.waits.is_empty()).count(),
+            groups: self.groups.len(),
             keys: self.keyspace.keys().len(),
             queues: self.keyspace.queue_count(),
             memory_bytes: self.memory(),
@@ -36,7 +37,7 @@ impl State {
                 Some(Wait {
                     client: session.peer,
                     pid: session.pid,
-                    seconds: now.saturating_duration_since(wait.since).as_millis() as f64 / 1000.0,
+                    seconds: seconds(wait.since, now),
                     barrier: wait.barrier.map(|arrival| Barrier {
                         arrived: count(keys[0]).unwrap_or(0),
                         size: arrival.size,
@@ -45,7 +46,11 @@ impl State {
                     keys: keys.into_iter().map(show_key).collect(),
                 })
             });
-        Status { totals: self.totals(now), waits: waits.collect() }
+        Status {
+            totals: self.totals(now),
+            groups: self.groups.describe(now),
+            waits: waits.collect(),
+        }
     }
 }
 

@@ -24,6 +24,7 @@ pub(crate) enum Request<'a> {
     Barrier { key: &'a [u8], size: i64 },
     Hello { version: u32 },
     Status,
+    Group { call: &'a [u8] },
 }
 
 /// Why no request can be taken from the input.
@@ -38,6 +39,8 @@ pub(crate) enum Stop {
 pub(crate) enum Violation {
     #[error("unexpected opcode {0}")]
     Opcode(u8),
+    #[error("a group message is malformed or out of turn")]
+    GroupCall,
     #[error("the {what} is {size}, over the limit of {limit}")]
     Limit { what: &'static str, size: u64, limit: usize },
 }
@@ -87,6 +90,7 @@ impl Decoder {
             }
             op::HELLO => Request::Hello { version: u32::from_le_bytes(at.array()?) },
             op::STATUS => Request::Status,
+            op::GROUP => Request::Group { call: at.group_call()? },
             other => return Err(Stop::Invalid(Violation::Opcode(other))),
         };
         Ok((request, at.position))
@@ -126,6 +130,11 @@ impl<'a> Cursor<'a, '_> {
     #[inline]
     fn value(&mut self) -> Result<&'a [u8], Stop> {
         let len = self.length("value length", self.limits.value_len)?;
+        self.take(len)
+    }
+
+    fn group_call(&mut self) -> Result<&'a [u8], Stop> {
+        let len = self.length("group message length", self.limits.request_len)?;
         self.take(len)
     }
 

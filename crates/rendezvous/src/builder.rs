@@ -1,0 +1,201 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use musterpoint_connector::{Connector, Endpoint, ToEndpoint};
+use musterpoint_socket::host_name;
+use musterpoint_store::member::{
+    Attendance, Call, Join, MAX_CARD_LEN, MAX_GROUP_SIZE, MAX_TEXT_LEN, MemberLink, Process,
+};
+use musterpoint_store::{Client, ServerBuilder};
+use tokio::time::Instant;
+
+use crate::error::{Cause, Context, Step};
+use crate::host::{Host, LINGER};
+use crate::session::{Observer, Session, deadline_in};
+use crate::{Error, Group};
+
+/// How a process joins a [`Group`].
+#[derive(Clone)]
+#[must_use]
+pub struct GroupBuilder {
+    pub(crate) name: Arc<str>,
+    pub(crate) size: usize,
+    rank: Option<usize>,
+    card: Bytes,
+    pub(crate) timeout: Duration,
+    silence: Duration,
+    pub(crate) connector: Connector,
+    pub(crate) listen_on: Option<Endpoint>,
+    pub(crate) advertised: Option<Endpoint>,
+    pub(crate) observer: Option<Arc<Observer>>,
+}
+
+impl GroupBuilder {
+    pub(crate) fn new(name: &str, size: usize) -> Self {
+        Self {
+            name: name.into(),
+            size,
+            rank: None,
+            card: Bytes::new(),
+            timeout: Duration::from_secs(300),
+            silence: Duration::from_secs(30),
+            connector: Connector::new(),
+            listen_on: None,
+            advertised: None,
+            observer: None,
+        }
+    }
+
+    /// States this member's rank. Members that state none get the free ones in order of arrival.
+    pub fn rank(self, rank: usize) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// Up to 64 KiB that every member receives when the group forms.
+    pub fn card(self, card: impl AsRef<[u8]>) -> Self {
+        Self { card: Bytes::copy_from_slice(card.as_ref()), ..self }
+    }
+
+    /// The deadline for joining, and then for each collective and link. The default is 300 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// How soon the others learn that this member's host has fallen silent. The default is 30 s,
+    /// and less than 4 s counts as 4 s.
+    ///
+    /// An outage of up to about a third of this time is ridden out. The kernel answers for the
+    /// process, so one that is busy, or even stopped, is never taken for dead.
+    pub fn silence_timeout(self, silence: Duration) -> Self {
+        Self { silence, ..self }
+    }
+
+    /// How to connect to the store and to other members. Its own timeout is not used.
+    pub fn connector(self, connector: Connector) -> Self {
+        Self { connector, ..self }
+    }
+
+    /// Where to listen for other members. The default is a free port on the address from which
+    /// this member reached the store.
+    pub fn listen_on(self, endpoint: Endpoint) -> Self {
+        Self { listen_on: Some(endpoint), ..self }
+    }
+
+    /// Where other members are told to find this one. Port 0 stands for the port that was bound.
+    pub fn advertise(self, endpoint: Endpoint) -> Self {
+        Self { advertised: Some(endpoint), ..self }
+    }
+
+    /// Calls `observer` about five times a second while the join or a collective is waiting.
+    pub fn on_progress(self, observer: impl Fn(&Attendance) + Send + Sync + 'static) -> Self {
+        Self { observer: Some(Arc::new(observer)), ..self }
+    }
+
+    /// Joins through the Musterpoint store at `store`, which may start later, and waits until the
+    /// group has formed.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future frees the seat. If the group had just formed, it fails.
+    pub async fn join(self, store: impl ToEndpoint) -> Result<Group, Error> {
+        let deadline = deadline_in(self.timeout);
+        let joined = async { self.enter(self.validate(store)?, false, deadline).await };
+        joined.await.map_err(|cause| self.context(Step::Join).error(cause))
+    }
+
+    /// Like [`join`](Self::join), and first starts the store at `endpoint` inside this process.
+    ///
+    /// The store stays for the others until they have gone too, so end with [`Group::leave`].
+    /// Dropping the group instead blocks for up to a second, to let their last results out.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`join`](Self::join). Dropping the future blocks as dropping the group does.
+    pub async fn host(self, endpoint: impl ToEndpoint) -> Result<Group, Error> {
+        self.host_with(endpoint, ServerBuilder::default()).await
+    }
+
+    /// Like [`host`](Self::host), with settings for the store, such as an allow-list.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`host`](Self::host).
+    pub async fn host_with(
+        self,
+        endpoint: impl ToEndpoint,
+        store: ServerBuilder,
+    ) -> Result<Group, Error> {
+        let (deadline, context) = (deadline_in(self.timeout), self.context(Step::Join));
+        let endpoint = self.validate(endpoint).map_err(|cause| context.error(cause))?;
+        let (host, addr) = Host::start(endpoint, store)
+            .await
+            .map_err(|error| context.error(Cause::Listen(error)))?;
+        match self.enter(addr.into(), true, deadline).await {
+            Ok(group) => Ok(group.hosting(host)),
+            Err(cause) => {
+                host.release(deadline_in(LINGER)).await;
+                Err(context.error(cause))
+            }
+        }
+    }
+
+    pub(crate) fn context(&self, step: Step) -> Context {
+        Context { group: Some(Arc::clone(&self.name)), step }
+    }
+
+    fn validate(&self, store: impl ToEndpoint) -> Result<Endpoint, Cause> {
+        let Self { size, .. } = *self;
+        Err(Cause::Invalid(match self.rank {
+            _ if !(1..=MAX_GROUP_SIZE).contains(&size) => {
+                format!("the size is {size}, and must be from 1 to {MAX_GROUP_SIZE}")
+            }
+            Some(rank) if rank >= size => return Err(no_such_rank(rank, size)),
+            _ if self.name.len() > MAX_TEXT_LEN => format!("the name is over {MAX_TEXT_LEN} bytes"),
+            _ if self.card.len() > MAX_CARD_LEN => {
+                format!("the card has {} bytes, over the limit of {MAX_CARD_LEN}", self.card.len())
+            }
+            _ => return store.to_endpoint().map_err(|error| Cause::Invalid(error.to_string())),
+        }))
+    }
+
+    async fn enter(
+        &self,
+        store: Endpoint,
+        hosts_store: bool,
+        deadline: Instant,
+    ) -> Result<Group, Cause> {
+        let client = Client::builder().connector(self.connector.clone()).timeout(self.timeout);
+        let mut link = MemberLink::open(client, store, self.size, self.silence).await?;
+        link.send(&Call::Join(Join {
+            group: self.name.to_string(),
+            size: self.size,
+            rank: self.rank,
+            card: self.card.clone(),
+            process: Process { host: host_name(), pid: std::process::id() },
+            hosts_store,
+            silence: self.silence,
+            window: link.window(),
+        }))?;
+        let mut session = Session { link, seat: None };
+        let cards = session.result(deadline, self.observer.as_deref()).await?;
+        Group::new(self.clone(), session, cards)
+    }
+}
+
+pub(crate) fn no_such_rank(rank: usize, size: usize) -> Cause {
+    Cause::Invalid(format!("there is no rank {rank} in a group of {size}; ranks start at 0"))
+}
+
+impl fmt::Debug for GroupBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, size, rank, timeout, .. } = self;
+        f.debug_struct("GroupBuilder")
+            .field("name", name)
+            .field("size", size)
+            .field("rank", rank)
+            .field("timeout", timeout)
+            .finish_non_exhaustive()
+    }
+}

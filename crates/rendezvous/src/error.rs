@@ -1,0 +1,159 @@
+use std::sync::Arc;
+use std::{fmt, io};
+
+use musterpoint_store::member::{Attendance, Collective, Failure, Process};
+
+use crate::Ranks;
+
+/// A join, a collective or a link that failed.
+///
+/// ```text
+/// group "training", in join: timed out: missing 3, 17-20 of 80; came and left: 41
+/// group "training", in barrier: rank 7 (host node-2, pid 4242) exited, was killed or dropped the group
+/// ```
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{context}{cause}")]
+pub struct Error {
+    context: Context,
+    #[source]
+    cause: Arc<Cause>,
+}
+
+/// The class of an [`Error`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Some member's deadline passed. See [`Error::attendance`].
+    TimedOut,
+    /// A member exited, was killed, fell silent or left too early. See [`Error::rank`].
+    MemberLost,
+    /// Another member has this rank. See [`Error::rank`].
+    DuplicateRank,
+    /// The group has another size.
+    WrongSize,
+    /// The group has formed already, and has no free seat.
+    Full,
+    /// Members called different collectives.
+    Mismatch,
+    /// An earlier collective of this member was cancelled.
+    Cancelled,
+    /// An argument or an environment variable is impossible, or the data is too large.
+    InvalidInput,
+    /// The store could not be reached, stopped answering, or is not Musterpoint's.
+    Store,
+    /// A link between members could not be made.
+    Link,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Cause {
+    #[error(transparent)]
+    Group(#[from] Failure),
+    #[error(transparent)]
+    Store(#[from] musterpoint_store::Error),
+    #[error("rank {rank} ({process}) is gone, and it hosted the store: {source}")]
+    HostLost { rank: usize, process: Process, source: musterpoint_store::Error },
+    #[error("timed out, and the store did not say who is missing; it may be frozen")]
+    NoAnswer,
+    #[error("the store sent a message out of turn")]
+    OutOfTurn,
+    #[error("an earlier collective was cancelled, so this member is out of step")]
+    Cancelled,
+    #[error("{0}")]
+    Invalid(String),
+    #[error("cannot listen: {0}")]
+    Listen(#[source] io::Error),
+    #[error("cannot reach rank {rank}: {source}")]
+    Dial { rank: usize, source: io::Error },
+    #[error("timed out: no connection from {}", .0.as_ref().map_or("any member".into(), |ranks| format!("rank {ranks}")))]
+    NotDialed(Option<Ranks>),
+    #[error("timed out while other clients still use the hosted store")]
+    StillHosting,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Context {
+    pub(crate) group: Option<Arc<str>>,
+    pub(crate) step: Step,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) enum Step {
+    #[default]
+    Other,
+    Join,
+    In(Collective),
+}
+
+impl Context {
+    pub(crate) fn error(&self, cause: impl Into<Cause>) -> Error {
+        Error { context: self.clone(), cause: Arc::new(cause.into()) }
+    }
+}
+
+impl fmt::Display for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.group, self.step) {
+            (None, _) => Ok(()),
+            (Some(group), Step::Other) => write!(f, "group {group:?}: "),
+            (Some(group), Step::Join) => write!(f, "group {group:?}, in join: "),
+            (Some(group), Step::In(collective)) => write!(f, "group {group:?}, in {collective}: "),
+        }
+    }
+}
+
+impl Error {
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        match &*self.cause {
+            Cause::Group(Failure::TimedOut(_)) | Cause::NotDialed(_) | Cause::StillHosting => {
+                ErrorKind::TimedOut
+            }
+            Cause::Group(Failure::Departed { .. }) | Cause::HostLost { .. } => {
+                ErrorKind::MemberLost
+            }
+            Cause::Group(Failure::DuplicateRank { .. }) => ErrorKind::DuplicateRank,
+            Cause::Group(Failure::WrongSize { .. }) => ErrorKind::WrongSize,
+            Cause::Group(Failure::Full { .. }) => ErrorKind::Full,
+            Cause::Group(Failure::Mismatch(_)) => ErrorKind::Mismatch,
+            Cause::Group(Failure::TooMuchData) | Cause::Invalid(_) => ErrorKind::InvalidInput,
+            Cause::Store(error) if error.kind() == musterpoint_store::ErrorKind::TooLarge => {
+                ErrorKind::InvalidInput
+            }
+            Cause::Store(_) | Cause::NoAnswer | Cause::OutOfTurn => ErrorKind::Store,
+            Cause::Cancelled => ErrorKind::Cancelled,
+            Cause::Listen(_) | Cause::Dial { .. } => ErrorKind::Link,
+        }
+    }
+
+    /// Who was missing, if a join or a collective timed out.
+    pub fn attendance(&self) -> Option<&Attendance> {
+        if let Cause::Group(Failure::TimedOut(attendance)) = &*self.cause {
+            Some(attendance)
+        } else {
+            None
+        }
+    }
+
+    /// The rank that was lost, is taken or could not be reached.
+    pub fn rank(&self) -> Option<usize> {
+        match *self.cause {
+            Cause::Group(Failure::Departed { rank, .. } | Failure::DuplicateRank { rank, .. })
+            | Cause::HostLost { rank, .. }
+            | Cause::Dial { rank, .. } => Some(rank),
+            _ => None,
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::MemberLost => io::ErrorKind::ConnectionAborted,
+            ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

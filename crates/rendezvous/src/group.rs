@@ -1,0 +1,226 @@
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use musterpoint_store::member::{Call, Collective, Gathered, Seat};
+use tokio::time::Instant;
+
+use crate::builder::no_such_rank;
+use crate::error::{Cause, Context, Step};
+use crate::host::Host;
+use crate::session::{Session, deadline_in};
+use crate::{Error, GroupBuilder, Placement};
+
+/// One member's view of a group that has formed.
+///
+/// Every member calls the same collectives in the same order. Once one fails, the group is over:
+/// every later call gives that error, and the name is free to form again.
+///
+/// End with [`leave`](Self::leave). To the others, a group that is dropped looks like a crash,
+/// which matters to them only if they call another collective or watch [`failed`](Self::failed).
+///
+/// # Cancel safety
+///
+/// A collective that is cancelled has been counted by the others, so it cannot be taken back or
+/// repeated. It takes this member out of the group, and the others are told so at once.
+#[derive(Debug)]
+pub struct Group {
+    pub(crate) settings: GroupBuilder,
+    pub(crate) seat: Seat,
+    cards: Gathered,
+    /// Both ends of the connection to the store.
+    pub(crate) local_addr: SocketAddr,
+    pub(crate) store_addr: SocketAddr,
+    /// Counts collectives, which gives each set of links a number that all members agree on.
+    pub(crate) collectives: u64,
+    /// A collective takes the session out while it runs, so that cancelling it disconnects.
+    session: Result<Session, Error>,
+    /// Dropped after the session, since it waits for every client to go.
+    host: Option<Host>,
+}
+
+impl Group {
+    /// Begins to join the group `name`, which has `size` members.
+    pub fn builder(name: impl AsRef<str>, size: usize) -> GroupBuilder {
+        GroupBuilder::new(name.as_ref(), size)
+    }
+
+    /// Like [`builder`](Self::builder), with the rank and the size from the [`Placement`].
+    pub fn builder_from_env(name: impl AsRef<str>) -> Result<GroupBuilder, Error> {
+        match Placement::from_env()?.and_then(|place| Some((place.rank(), place.size()?))) {
+            Some((rank, size)) => Ok(Self::builder(name, size).rank(rank)),
+            None => Err(Context::default().error(Cause::Invalid(
+                "no launcher has set a rank and a size; set RANK and WORLD_SIZE".into(),
+            ))),
+        }
+    }
+
+    /// This member's rank, from 0 to one less than the size.
+    pub fn rank(&self) -> usize {
+        self.seat.rank
+    }
+
+    /// The number of members.
+    pub fn size(&self) -> usize {
+        self.settings.size
+    }
+
+    /// The card that each member joined with.
+    pub fn cards(&self) -> &Gathered {
+        &self.cards
+    }
+
+    /// Changes the deadline of later collectives and links.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.settings.timeout = timeout;
+    }
+
+    /// Waits until every member has called this. [Not cancel safe](Self#cancel-safety).
+    pub async fn barrier(&mut self) -> Result<(), Error> {
+        self.collective(Collective::Barrier, &[], self.deadline()).await.map(drop)
+    }
+
+    /// Gives every member's `value`. [Not cancel safe](Self#cancel-safety).
+    pub async fn all_gather(&mut self, value: impl AsRef<[u8]>) -> Result<Gathered, Error> {
+        self.collective(Collective::AllGather, value.as_ref(), self.deadline()).await
+    }
+
+    /// Gives the `value` of `root`, and ignores the others'. [Not cancel safe](Self#cancel-safety).
+    pub async fn broadcast(
+        &mut self,
+        root: usize,
+        value: impl AsRef<[u8]>,
+    ) -> Result<Bytes, Error> {
+        if root >= self.size() {
+            return Err(self.settings.context(Step::Other).error(no_such_rank(root, self.size())));
+        }
+        let value = if root == self.rank() { value.as_ref() } else { &[] };
+        let gathered =
+            self.collective(Collective::Broadcast { root }, value, self.deadline()).await?;
+        Ok(Bytes::copy_from_slice(&gathered[root]))
+    }
+
+    /// Waits until the group fails, for use in a `select!` beside long work.
+    ///
+    /// A member that [leaves](Self::leave) is no failure.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel safe.
+    pub async fn failed(&mut self) -> Error {
+        let error = match &mut self.session {
+            Ok(session) => self.settings.context(Step::Other).error(session.failure().await),
+            Err(error) => return error.clone(),
+        };
+        self.session = Err(error.clone());
+        error
+    }
+
+    /// Leaves after the last collective, which fails nobody.
+    ///
+    /// The member that hosts the store then waits, up to its timeout, until the others have gone.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling it is like dropping the group. A hosted store runs on while the process does.
+    pub async fn leave(self) -> Result<(), Error> {
+        let (deadline, context) = (self.deadline(), self.settings.context(Step::Other));
+        if let Ok(session) = self.session {
+            session.leave(deadline).await.map_err(|cause| context.error(cause))?;
+        }
+        if let Some(host) = self.host
+            && !host.release(deadline).await
+        {
+            return Err(context.error(Cause::StillHosting));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn new(
+        settings: GroupBuilder,
+        session: Session,
+        cards: Gathered,
+    ) -> Result<Self, Cause> {
+        let (local_addr, store_addr) = session.link.addrs();
+        let seat = session.seat.clone().ok_or(Cause::OutOfTurn)?;
+        Ok(Self {
+            settings,
+            seat,
+            cards,
+            local_addr,
+            store_addr,
+            collectives: 0,
+            session: Ok(session),
+            host: None,
+        })
+    }
+
+    pub(crate) fn hosting(self, host: Host) -> Self {
+        Self { host: Some(host), ..self }
+    }
+
+    pub(crate) fn deadline(&self) -> Instant {
+        deadline_in(self.settings.timeout)
+    }
+
+    pub(crate) async fn collective(
+        &mut self,
+        collective: Collective,
+        value: &[u8],
+        deadline: Instant,
+    ) -> Result<Gathered, Error> {
+        let context = self.settings.context(Step::In(collective));
+        // Data that is too large is refused here, and leaves the group as it was.
+        let link = &mut self.session.as_mut().map_err(|error| error.clone())?.link;
+        link.send(&Call::Contribute(collective, Bytes::copy_from_slice(value)))
+            .map_err(|e| context.error(e))?;
+        self.collectives += 1;
+
+        let mut session = self.take_session()?;
+        match session.result(deadline, self.settings.observer.as_deref()).await {
+            Ok(gathered) => {
+                self.session = Ok(session);
+                Ok(gathered)
+            }
+            Err(cause) => Err(self.end(context.error(cause))),
+        }
+    }
+
+    /// Runs this member's own part of a collective, which fails if the group does, and the reverse.
+    pub(crate) async fn as_one<T>(
+        &mut self,
+        collective: Collective,
+        work: impl Future<Output = Result<T, Cause>>,
+    ) -> Result<T, Error> {
+        let context = self.settings.context(Step::In(collective));
+        let mut session = self.take_session()?;
+        let result = tokio::select! {
+            biased;
+            cause = session.failure() => return Err(self.end(context.error(cause))),
+            result = work => result,
+        };
+        match result {
+            Ok(value) => {
+                self.session = Ok(session);
+                Ok(value)
+            }
+            Err(cause) => {
+                session.abort(&cause.to_string()).await;
+                Err(self.end(context.error(cause)))
+            }
+        }
+    }
+
+    fn take_session(&mut self) -> Result<Session, Error> {
+        self.session.as_ref().map_err(Error::clone)?;
+        std::mem::replace(
+            &mut self.session,
+            Err(self.settings.context(Step::Other).error(Cause::Cancelled)),
+        )
+    }
+
+    fn end(&mut self, error: Error) -> Error {
+        self.session = Err(error.clone());
+        error
+    }
+}

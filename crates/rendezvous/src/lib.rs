@@ -1,0 +1,36 @@
+//! Processes that start in any order form a group, or learn who is missing.
+//!
+//! ```no_run
+//! use musterpoint_rendezvous::Group;
+//!
+//! # async fn run() -> std::io::Result<()> {
+//! let mut group = Group::builder("training", 80).join("leader:29500").await?;
+//! let hosts = group.all_gather("node-7").await?;
+//! let mut ring = group.ring().await?;
+//! ring.next.send_bytes("hello, neighbour").await?;
+//! group.barrier().await?;
+//! group.leave().await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod builder;
+mod error;
+mod group;
+mod host;
+mod peers;
+mod placement;
+mod session;
+mod topology;
+
+pub use builder::GroupBuilder;
+pub use error::{Error, ErrorKind};
+pub use group::Group;
+#[doc(inline)]
+pub use musterpoint_store::{
+    member::{Attendance, Gathered},
+    status::Ranks,
+};
+pub use peers::{Link, Peers};
+pub use placement::Placement;
+pub use topology::Ring;
