@@ -1,6 +1,7 @@
 //! Our side of the tests that need a process of its own.
 
 mod handshake;
+mod member;
 mod tour;
 mod tvm;
 
@@ -12,6 +13,8 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 
 #[derive(Parser)]
 enum Role {
+    /// Joins a group and does the given steps
+    Member(member::Args),
     /// Uses every operation of the store's client and checks the results
     Tour { endpoint: String },
     /// Arrives at a store's barrier under the prefix `p`
@@ -24,7 +27,7 @@ enum Role {
     Tvm { endpoint: String, messages: Vec<String> },
 }
 
-#[tokio::main]
+#[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let result = match Role::parse() {
         Role::Call { endpoint, data } => handshake::call(&endpoint, &data).await,
@@ -33,6 +36,7 @@ async fn main() -> ExitCode {
         Role::MeetPrefixed { endpoint, key, size } => {
             tour::meet_prefixed(&endpoint, &key, size).await
         }
+        Role::Member(args) => member::member(args).await,
         Role::Tvm { endpoint, messages } => tvm::ask_tracker(&endpoint, &messages).await,
     };
     result

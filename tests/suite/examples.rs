@@ -86,3 +86,9 @@ async fn tokio_util_reads_our_frames_and_we_read_its() {
     let output = Process::start("examples/length_delimited", &[]).finish().await.success();
     assert_eq!(output, "tokio-util read b\"ping\"\nmusterpoint read b\"pong\"\n");
 }
+
+#[tokio::test]
+async fn muster_counts_the_primes() {
+    let output = Process::start("examples/muster", &[]).finish().await.success();
+    assert_says(output, &["rank 3 found", "together: 78498 primes"]);
+}

@@ -6,7 +6,13 @@ mod command;
 mod connecting;
 mod examples;
 mod framing;
+#[cfg(target_os = "linux")]
+mod group_processes;
+mod groups;
 mod handshake;
+#[cfg(target_os = "linux")]
+mod launching;
+mod observing;
 mod process;
 mod raw;
 mod send;

@@ -4,7 +4,9 @@
 
 use std::future::ready;
 
-use musterpoint::{Acceptor, Connector, Framed, Server, connect, handshake, socket, store};
+use musterpoint::{
+    Acceptor, Connector, Framed, Server, connect, handshake, rendezvous, socket, store,
+};
 use tokio::net::TcpStream;
 
 use crate::support::ms;
@@ -50,4 +52,21 @@ fn stores(server: store::Server, client: store::Client) {
     send((client.num_keys(), client.list_keys(), client.barrier("", 1), client.queue_len("")));
     send((client.queue_push("", ""), client.queue_pop(""), client.try_queue_pop("")));
     send((client.register_worker(), client.wait_for_workers(1)));
+}
+
+fn groups(
+    mut group: rendezvous::Group,
+    builder: rendezvous::GroupBuilder,
+    peers: rendezvous::Peers,
+) {
+    send((builder.clone().join("host:1"), builder.host("host:1")));
+    send((peers.connect(0), peers.accept()));
+    send(group.barrier());
+    send(group.all_gather(""));
+    send(group.broadcast(0, ""));
+    send(group.peers());
+    send(group.ring());
+    send(group.mesh());
+    send(group.failed());
+    send(group.leave());
 }

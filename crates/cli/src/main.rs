@@ -1,11 +1,17 @@
 //! The `musterpoint` command.
 
 mod failure;
+mod join;
 mod kv;
+mod metrics;
 mod options;
 mod os;
 mod probe;
+mod report;
+#[cfg(unix)]
+mod run;
 mod serve;
+mod status;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -24,6 +30,9 @@ use crate::options::StoreOptions;
     version,
     after_help = "\
 Examples:
+  musterpoint run -n 4 -- python train.py        Four local ranks around a fresh store
+  musterpoint join job-7 --size 80               Meet 79 others, or learn who is missing
+  musterpoint status --watch                     See who waits for what
   musterpoint serve --listen 127.0.0.1:29500     A store for PyTorch or anything else
   musterpoint kv get leader --timeout 1m         Wait for a key and print its value
   musterpoint probe db:5432 --timeout 30s        Wait for any TCP service
@@ -41,6 +50,10 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Serve(serve::Args),
+    #[cfg(unix)]
+    Run(run::Args),
+    Join(join::Args),
+    Status(status::Args),
     Kv(kv::Args),
     Probe(probe::Args),
     /// Print a completion script for a shell
@@ -48,6 +61,10 @@ enum Command {
     Completions {
         shell: clap_complete::Shell,
     },
+    /// Started by `run`, and of no use by itself
+    #[cfg(unix)]
+    #[command(hide = true)]
+    Watchdog,
 }
 
 fn main() -> ExitCode {
@@ -70,6 +87,12 @@ fn execute(Cli { command, store }: Cli) -> Result<ExitCode> {
             let inherited = args.inherited_socket()?;
             block_on(serve::serve(args, inherited))?;
         }
+        #[cfg(unix)]
+        Command::Run(args) => return block_on(run::run(args)),
+        #[cfg(unix)]
+        Command::Watchdog => run::watchdog::keep_watch(),
+        Command::Join(args) => block_on(join::join(args, store))?,
+        Command::Status(args) => block_on(status::status(args, store))?,
         Command::Kv(args) => block_on(kv::kv(args, store))?,
         Command::Probe(args) => block_on(probe::probe(args))?,
         Command::Completions { shell } => {
@@ -93,4 +116,14 @@ fn print(bytes: impl AsRef<[u8]>) -> Result {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Failure::ReaderGone),
         written => Ok(written?),
     }
+}
+
+/// JSON that is safe on a terminal too: the format itself requires only the first 32 control
+/// characters to be escaped.
+fn json_line(value: &impl serde::Serialize) -> Result<String> {
+    let mut line = String::new();
+    for c in serde_json::to_string(value)?.chars() {
+        if c.is_control() { line += &format!("\\u{:04x}", u32::from(c)) } else { line.push(c) }
+    }
+    Ok(line + "\n")
 }

@@ -1,10 +1,13 @@
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use musterpoint::acceptor::Cidr;
 use musterpoint::store::Server;
 use musterpoint::{Acceptor, Endpoint};
 
 use crate::failure::{Failure, Result};
+use crate::metrics;
 use crate::options::{size, variable};
 use crate::os::{self, Descriptor};
 
@@ -36,6 +39,9 @@ pub(crate) struct Args {
     /// Forget everything once the last client has been gone for a second
     #[arg(long)]
     reset_when_idle: bool,
+    /// Serve /metrics for Prometheus and /healthz here
+    #[arg(long, value_name = "ENDPOINT")]
+    metrics: Option<Endpoint>,
 }
 
 impl Args {
@@ -67,20 +73,31 @@ pub(crate) async fn serve(args: Args, inherited: Option<Descriptor>) -> Result {
         (None, None) => Acceptor::bind("127.0.0.1:29500").await?,
     };
 
+    let mut announcement = format!("listening on {}\n", acceptor.local_addr());
+    let mut http = None;
+    if let Some(endpoint) = args.metrics {
+        let acceptor = Acceptor::bind(endpoint).await?;
+        announcement += &format!("metrics on {}\n", acceptor.local_addr());
+        http = Some(musterpoint::Server::new(acceptor));
+    }
+
     let mut builder = Server::builder().max_memory(args.max_memory);
     if !args.allow.is_empty() {
+        http = http.map(|http| http.allow(args.allow.clone()));
         builder = builder.allow(args.allow);
     }
     if args.reset_when_idle {
         builder = builder.reset_when_idle(IDLE_DELAY);
     }
-    let server = builder.listen(acceptor);
+    let store = Arc::new(builder.listen(acceptor));
     // The store is of use even if nobody reads this.
-    _ = crate::print(format!("listening on {}\n", server.local_addr()));
+    _ = crate::print(announcement);
 
+    let metrics = OptionFuture::from(http.map(|http| metrics::serve(http, Arc::clone(&store))));
     tokio::select! {
-        error = server.failed() => return Err(error.into()),
-        _ = stop => server.shutdown().await,
+        error = store.failed() => return Err(error.into()),
+        Some(result) = metrics => result?,
+        _ = stop => {}
     }
     Ok(())
 }

@@ -1,0 +1,99 @@
+//! A store's status in words, at a length that does not grow with the job.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use musterpoint::Endpoint;
+use musterpoint::socket::internal::Printable;
+use musterpoint::store::status::{Group, Status, Totals, Wait};
+
+const LINES_SHOWN: usize = 20;
+const NAMES_SHOWN: usize = 3;
+
+pub(crate) fn totals(store: &Endpoint, totals: &Totals) -> String {
+    let [memory, limit] =
+        [totals.memory_bytes, totals.max_memory_bytes].map(|n| ByteSize(n as u64));
+    format!(
+        "store {store}, up {}\n{} ({} waiting for keys), {}, {}, {}, {memory} of {limit}",
+        time(totals.uptime_seconds as f64),
+        count(totals.clients, "client"),
+        totals.waiting_clients,
+        count(totals.groups, "group"),
+        count(totals.keys, "key"),
+        count(totals.queues, "queue"),
+    )
+}
+
+/// A line for each group, and one for each set of keys that clients wait for, the oldest first.
+pub(crate) fn waiting(status: &Status, name: impl Fn(&[&Wait]) -> String) -> String {
+    let mut alike = BTreeMap::<_, Vec<&Wait>>::new();
+    for wait in &status.waits {
+        alike.entry((&wait.keys, wait.absent, wait.barrier.is_some())).or_default().push(wait);
+    }
+    let longest = |waits: &[&Wait]| waits.iter().map(|wait| wait.seconds).fold(0.0, f64::max);
+    let mut alike: Vec<_> = alike.into_values().collect();
+    alike.sort_by(|a, b| longest(b).total_cmp(&longest(a)));
+
+    let mut groups: Vec<_> = status.groups.iter().collect();
+    groups.sort_by(|a, b| {
+        b.waiting_in.is_some().cmp(&a.waiting_in.is_some()).then(b.seconds.total_cmp(&a.seconds))
+    });
+    let describe = |waits: &Vec<&Wait>| {
+        format!("{} for {}: {}", awaited(waits[0]), time(longest(waits)), name(waits))
+    };
+    lines(&groups, "groups", |each| group(each)) + &lines(&alike, "sets of keys", describe)
+}
+
+pub(crate) fn by_address(waits: &[&Wait]) -> String {
+    let names = waits.iter().map(|wait| match wait.pid {
+        Some(pid) => format!("{} (pid {pid})", wait.client),
+        None => wait.client.to_string(),
+    });
+    format!("{}, {}", count(waits.len(), "client"), first_few(names, waits.len()))
+}
+
+fn lines<T>(items: &[T], what: &str, line: impl Fn(&T) -> String) -> String {
+    // Our server has escaped its clients' text, but the server is a peer too.
+    let printable = |item| format!("{}\n", Printable(line(item).as_bytes()));
+    let shown: String = items.iter().take(LINES_SHOWN).map(printable).collect();
+    match items.len().saturating_sub(LINES_SHOWN) {
+        0 => shown,
+        more => format!("{shown}… and {more} more {what}\n"),
+    }
+}
+
+fn group(group: &Group) -> String {
+    let Group { name, size, present, missing, left, .. } = group;
+    let state = match &group.waiting_in {
+        Some(step) => format!("in {step} for {}: missing {missing} of {size}", time(group.seconds)),
+        None => format!("running with {size}"),
+    };
+    let left = if left.is_empty() { String::new() } else { format!("; came and left: {left}") };
+    format!("group \"{name}\" {state}; present {present}{left}")
+}
+
+fn awaited(wait: &Wait) -> String {
+    let keys = first_few(wait.keys.iter().map(|key| format!("\"{key}\"")), wait.absent);
+    match wait.barrier {
+        Some(barrier) => format!("barrier {keys} at {} of {}", barrier.arrived, barrier.size),
+        None if wait.absent == 1 => format!("key {keys} awaited"),
+        None => format!("keys {keys} awaited"),
+    }
+}
+
+fn first_few(names: impl Iterator<Item = String>, total: usize) -> String {
+    let shown = names.take(NAMES_SHOWN).collect::<Vec<_>>().join(", ");
+    match total.saturating_sub(NAMES_SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+fn time(seconds: f64) -> humantime::FormattedDuration {
+    humantime::format_duration(Duration::from_secs(seconds as u64))
+}

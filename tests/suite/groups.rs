@@ -1,0 +1,291 @@
+//! Groups whose members share this process.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use futures::future::{join_all, try_join_all};
+use musterpoint::rendezvous::{ErrorKind, Group, GroupBuilder};
+use musterpoint::store::Server;
+use musterpoint::{Endpoint, handshake};
+
+use crate::raw::{self, Raw, serve};
+use crate::support::*;
+
+async fn form_with(
+    server: &Server,
+    size: usize,
+    each: impl Fn(GroupBuilder) -> GroupBuilder,
+) -> Vec<Group> {
+    let joins = (0..size)
+        .map(|rank| each(Group::builder("job", size).rank(rank)).join(server.local_addr()));
+    soon(try_join_all(joins)).await.unwrap()
+}
+
+async fn form<const N: usize>() -> (Server, [Group; N]) {
+    let server = serve(Server::builder()).await;
+    let members = form_with(&server, N, |builder| builder).await;
+    (server, members.try_into().unwrap())
+}
+
+pub(crate) async fn until_present(server: &Server, count: usize) {
+    eventually(async || {
+        server.status().groups.iter().map(|g| g.present.len()).sum::<usize>() == count
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn stated_and_assigned_ranks_mix_and_everyone_gets_every_card() {
+    let server = serve(Server::builder()).await;
+    let mut joins = Vec::new();
+    for (rank, card) in [(None, "first"), (None, ""), (Some(0), "zero"), (Some(2), "two")] {
+        until_present(&server, joins.len()).await;
+        let builder = Group::builder("job", 4).card(card);
+        let builder = rank.into_iter().fold(builder, GroupBuilder::rank);
+        joins.push(tokio::spawn(builder.join(server.local_addr())));
+    }
+    for (joined, rank) in try_join_all(joins).await.unwrap().into_iter().zip([1, 3, 0, 2]) {
+        let group = joined.unwrap();
+        assert_eq!((group.rank(), group.size(), group.cards().get(4)), (rank, 4, None));
+        assert!(group.cards().iter().eq(["zero", "first", "two", ""].map(str::as_bytes)));
+    }
+}
+
+#[tokio::test]
+async fn collectives_repeat_without_growth_and_leave_nothing_behind() {
+    let (server, mut members) = form::<5>().await;
+    let formed = server.totals().memory_bytes;
+    join_all(members.iter_mut().map(async |group| {
+        for round in 0..50 {
+            let value = |rank: usize| vec![round as u8; rank * round % 7];
+            let gathered = group.all_gather(value(group.rank())).await.unwrap();
+            assert!(gathered.iter().eq((0..5).map(value).collect::<Vec<_>>().iter()));
+            let root = round % 5;
+            assert_eq!(
+                group.broadcast(root, [group.rank() as u8]).await.unwrap(),
+                [root as u8][..]
+            );
+            group.barrier().await.unwrap();
+        }
+    }))
+    .await;
+    assert_eq!(server.totals().memory_bytes, formed);
+    try_join_all(members.map(Group::leave)).await.unwrap();
+    let totals = server.totals();
+    assert_eq!((totals.groups, totals.keys, totals.memory_bytes), (0, 0, 0));
+}
+
+#[tokio::test]
+async fn a_result_is_held_once_and_survives_a_member_that_exits_first() {
+    let (server, mut members) = form::<8>().await;
+    let (last, others) = members.split_last_mut().unwrap();
+    let value = vec![7; 256 << 10];
+    // These send their part and are then too busy to fetch the result.
+    let mut busy = pin!(try_join_all(others.iter_mut().map(|group| group.all_gather(&value))));
+    tokio::select! {
+        _ = &mut busy => unreachable!(),
+        () = eventually(async || server.status().groups[0].missing.len() == 1) => {}
+    }
+    last.all_gather(&value).await.unwrap();
+    assert!((8 * value.len()..9 * value.len()).contains(&server.totals().memory_bytes));
+
+    stays_pending(last.barrier()).await;
+    assert!(busy.await.unwrap().iter().all(|gathered| gathered[7] == value));
+}
+
+#[tokio::test]
+async fn a_timeout_names_the_missing_apart_from_those_that_left() {
+    let server = serve(Server::builder()).await;
+    let join = |rank, timeout| {
+        Group::builder("job", 80).rank(rank).timeout(timeout).join(server.local_addr())
+    };
+    let present = (0..80).filter(|rank| ![3, 17, 18, 19, 20, 41, 79].contains(rank));
+    let patient: Vec<_> = present.map(|rank| tokio::spawn(join(rank, ms(60_000)))).collect();
+    until_present(&server, patient.len()).await;
+
+    assert_says(join(41, ms(100)).await.unwrap_err(), &["missing 3, 17-20, 79 of 80"]);
+    let error = join(79, ms(100)).await.unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "group \"job\", in join: timed out: missing 3, 17-20 of 80; came and left: 41"
+    );
+    assert!(error.attendance().unwrap().missing().iter().eq([3, 17, 18, 19, 20]));
+
+    let _late =
+        try_join_all([3, 17, 18, 19, 20, 41, 79].map(|rank| join(rank, ms(60_000)))).await.unwrap();
+    assert!(try_join_all(patient).await.unwrap().iter().all(Result::is_ok));
+}
+
+#[tokio::test]
+async fn members_without_ranks_all_name_the_same_empty_seat() {
+    let server = serve(Server::builder()).await;
+    let joins = [300, 400]
+        .map(|timeout| Group::builder("job", 3).timeout(ms(timeout)).join(server.local_addr()));
+    for result in join_all(joins).await {
+        assert_says(result.unwrap_err(), &["missing 2 of 3"]);
+    }
+}
+
+#[tokio::test]
+async fn one_timeout_in_a_collective_tells_everyone() {
+    let (_server, [mut a, mut b, mut absent]) = form().await;
+    a.set_timeout(ms(100));
+    let (a, b) = tokio::join!(a.barrier(), b.barrier());
+    for result in [a, b, absent.barrier().await] {
+        assert_says(result.unwrap_err(), &["in barrier: timed out: missing 2 of 3"]);
+    }
+}
+
+#[tokio::test]
+async fn a_wrong_newcomer_is_told_at_once_and_disturbs_nobody() {
+    let server = serve(Server::builder()).await;
+    let addr = server.local_addr();
+    let first = tokio::spawn(Group::builder("job", 2).rank(0).join(addr));
+    until_present(&server, 1).await;
+    let process = format!("pid {}", std::process::id());
+    for (builder, kind, words) in [
+        (Group::builder("job", 2).rank(0), ErrorKind::DuplicateRank, &*process),
+        (Group::builder("job", 3), ErrorKind::WrongSize, "size is 3, but the group has size 2"),
+        (Group::builder("job", 2).rank(2), ErrorKind::InvalidInput, "no rank 2"),
+        (Group::builder("job", 0), ErrorKind::InvalidInput, "size is 0"),
+        (Group::builder("job", 2).card(vec![0; 65_537]), ErrorKind::InvalidInput, "65536"),
+    ] {
+        let error = soon(builder.join(addr)).await.unwrap_err();
+        assert_eq!(error.kind(), kind);
+        assert_says(error, &[words]);
+    }
+    Group::builder("another job", 1).rank(0).join(addr).await.unwrap();
+
+    let mut second = Group::builder("job", 2).join(addr).await.unwrap();
+    assert_eq!(Group::builder("job", 2).join(addr).await.unwrap_err().kind(), ErrorKind::Full);
+    let mut first = first.await.unwrap().unwrap();
+    tokio::try_join!(first.barrier(), second.barrier()).unwrap();
+}
+
+#[tokio::test]
+async fn different_collectives_fail_at_once_and_the_name_forms_again() {
+    let (server, [mut a, mut b]) = form().await;
+    let (barrier, broadcast) = tokio::join!(a.barrier(), b.broadcast(1, "old"));
+    for error in [barrier.unwrap_err(), broadcast.unwrap_err(), a.all_gather("").await.unwrap_err()]
+    {
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        assert_says(error, &["rank 0 called barrier", "rank 1 called broadcast from rank 1"]);
+    }
+    let mut again = form_with(&server, 2, |builder| builder).await;
+    assert_eq!(
+        try_join_all(again.iter_mut().map(|g| g.broadcast(1, "new"))).await.unwrap(),
+        ["new"; 2]
+    );
+}
+
+#[tokio::test]
+async fn leaving_fails_only_a_later_collective() {
+    let (server, [a, mut b, mut c]) = form().await;
+    a.leave().await.unwrap();
+    stays_pending(b.failed()).await;
+    let _new_round = form_with(&server, 3, |builder| builder).await;
+    assert_says(c.barrier().await.unwrap_err(), &["rank 0 (host ", "has left the group"]);
+    assert_eq!(b.failed().await.rank(), Some(0));
+}
+
+#[tokio::test]
+async fn a_cancelled_collective_takes_the_member_out() {
+    let (_server, [mut a, mut b]) = form().await;
+    stays_pending(a.barrier()).await;
+    assert_eq!(soon(b.failed()).await.kind(), ErrorKind::MemberLost);
+    assert_eq!(a.barrier().await.unwrap_err().kind(), ErrorKind::Cancelled);
+}
+
+#[tokio::test]
+async fn too_much_data_is_a_clear_error() {
+    let server = serve(Server::builder().max_memory(10_000).max_request_len(20_000)).await;
+    let group = &mut form_with(&server, 1, |builder| builder).await[0];
+    assert_says(group.all_gather([0; 30_000]).await.unwrap_err(), &["not sent", "20000"]);
+    group.barrier().await.unwrap();
+    assert_says(group.all_gather([0; 15_000]).await.unwrap_err(), &["memory limit"]);
+}
+
+#[tokio::test]
+async fn a_malformed_group_message_closes_the_connection() {
+    let server = serve(Server::builder()).await;
+    for call in [&[][..], &[99], &[2], &[0, 0, 0]] {
+        let mut client = Raw::to(server.local_addr()).await;
+        client.ask(&[128, 1, 0, 0, 0]).await;
+        client.expect_drop_for(&[vec![130], raw::field(call)].concat()).await;
+    }
+}
+
+#[tokio::test]
+async fn progress_is_reported_while_waiting() {
+    let (server, present) = (serve(Server::builder()).await, Arc::new(AtomicUsize::new(0)));
+    let seen = Arc::clone(&present);
+    let builder =
+        Group::builder("job", 2).on_progress(move |a| seen.store(a.present(), Ordering::Relaxed));
+    let watching = tokio::spawn(builder.join(server.local_addr()));
+    eventually(async || present.load(Ordering::Relaxed) == 1).await;
+    let mut second = Group::builder("job", 2).join(server.local_addr()).await.unwrap();
+    let mut first = watching.await.unwrap().unwrap();
+    tokio::try_join!(first.barrier(), second.barrier()).unwrap();
+}
+
+#[tokio::test]
+async fn rings_and_meshes_of_any_size_link_the_right_members() {
+    for size in [1, 2, 3, 9] {
+        let server = serve(Server::builder()).await;
+        let mut members = form_with(&server, size, |builder| builder).await;
+        let each = members.iter_mut().map(async |group| {
+            let (rank, mut ring) = (group.rank(), group.ring().await.unwrap());
+            ring.next.send_bytes([rank as u8]).await.unwrap();
+            let heard = ring.previous.recv_bytes().await.unwrap().unwrap();
+            assert_eq!(usize::from(heard[0]), (rank + size - 1) % size);
+
+            let mut mesh = group.mesh().await.unwrap();
+            assert!(mesh.keys().copied().eq((0..size).filter(|&other| other != rank)));
+            for (&other, link) in &mut mesh {
+                link.send_bytes([rank as u8, other as u8]).await.unwrap();
+            }
+            for (&other, link) in &mut mesh {
+                assert_eq!(
+                    link.recv_bytes().await.unwrap().unwrap(),
+                    [other as u8, rank as u8][..]
+                );
+            }
+        });
+        soon(join_all(each)).await;
+    }
+}
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn strangers_and_earlier_rounds_are_turned_away() {
+    let server = serve(Server::builder()).await;
+    let addr = std::net::TcpListener::bind("127.0.0.80:0").unwrap().local_addr().unwrap();
+    let round = async |builder: GroupBuilder| {
+        let builder = builder.advertise(addr.into());
+        builder.join(server.local_addr()).await.unwrap().peers().await.unwrap()
+    };
+    let old = round(Group::builder("job", 1)).await;
+    until_present(&server, 0).await;
+    let new = round(Group::builder("job", 1).listen_on(addr.into())).await;
+
+    assert_says(old.connect(0).await.unwrap_err(), &["cannot reach rank 0", "another round"]);
+    assert_says(
+        handshake::connect(addr, "hello").await.unwrap_err(),
+        &["for the members of a group"],
+    );
+    stays_pending(new.accept()).await;
+    new.connect(0).await.unwrap().send_bytes("me").await.unwrap();
+    let (rank, mut link) = new.accept().await.unwrap();
+    assert_eq!((rank, link.recv_bytes().await.unwrap().unwrap()), (0, "me".into()));
+}
+
+#[tokio::test]
+async fn a_member_that_cannot_be_reached_is_named_to_everyone() {
+    let ((_socket, closed), server) = (refusing(), serve(Server::builder()).await);
+    let mut members = form_with(&server, 2, |b| b.advertise(Endpoint::from(closed))).await;
+    members[1].set_timeout(ms(300));
+    for result in soon(join_all(members.iter_mut().map(Group::mesh))).await {
+        assert_says(result.unwrap_err(), &["cannot reach rank 0", &closed.to_string()]);
+    }
+}
