@@ -158,6 +158,26 @@ async fn an_arrival_that_a_delete_erased_is_not_withdrawn_again() {
 }
 
 #[tokio::test]
+async fn a_repeated_multi_get_sees_every_kind_of_write() {
+    let server = serve(Server::builder()).await;
+    let [mut reader, mut writer] = Raw::several(&server).await;
+    for (write, value) in [
+        (set("k", "1"), "1"),
+        (add("k", 1), "2"),
+        (barrier("k", 9), "3"),
+        (CANCEL_WAIT.into(), "2"),
+        (request(9, &["k", "x"]), "2x"),
+        (request(2, &["k", "2x", "y"]), "y"),
+        (list(11, 1, &["k", "z"]), "z"),
+        (delete("k"), ""),
+    ] {
+        writer.ask(&write).await;
+        let replies = reader.ask(&list(10, 500, &["k"; 500]).repeat(4)).await;
+        assert!(replies == field(value).repeat(2000), "after {}", write.escape_ascii());
+    }
+}
+
+#[tokio::test]
 async fn replies_are_the_same_however_requests_are_split() {
     let mut random = fastrand::Rng::with_seed(1);
     let (mut requests, mut replies) = (Vec::new(), Vec::new());

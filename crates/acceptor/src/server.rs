@@ -1,13 +1,13 @@
 use std::net::SocketAddr;
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
 use futures::FutureExt;
-use futures::future::{self, BoxFuture};
+use futures::future::{self, BoxFuture, OptionFuture};
 use tokio::net::TcpStream;
-use tokio::sync::{Semaphore, SetOnce};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 use tokio::task::JoinSet;
 
 use crate::failure::Reporter;
@@ -145,7 +145,8 @@ impl Server {
                 while connections.len() >= self.max_connections {
                     connections.join_next().await;
                 }
-                let slot = Arc::clone(&greeting_slots).acquire_owned().await;
+                let slot =
+                    Arc::clone(&greeting_slots).acquire_owned().await.map_err(io::Error::other)?;
                 let (stream, peer) = loop {
                     tokio::select! {
                         biased;
@@ -158,15 +159,9 @@ impl Server {
                     shared.reporter.report(peer, FailureKind::NotAllowed, error);
                     continue;
                 }
-                let shared = Arc::clone(&shared);
-                connections.spawn(async move {
-                    // Boxed so that an open connection does not carry its greeting's timer.
-                    let Some(greeted) = Box::pin(shared.greet(stream, peer)).await else { return };
-                    drop(slot);
-                    let handling = async { (shared.handler)(greeted, peer).await };
-                    let result = AssertUnwindSafe(handling).catch_unwind().await;
-                    shared.settle(peer, FailureKind::HandlerFailed, result);
-                });
+                // Boxed apart, so that an open connection does not carry its greeting around.
+                let opening = Box::pin(Arc::clone(&shared).open(stream, peer, slot));
+                connections.spawn(opening.then(|handling| OptionFuture::from(handling).map(drop)));
             }
         };
         let result = tokio::select! {
@@ -200,6 +195,29 @@ struct Shared<G, H> {
 }
 
 impl<G, H> Shared<G, H> {
+    /// Greets a connection, and gives the future that handles it from then on.
+    async fn open<Greeting, T, Handling>(
+        self: Arc<Self>,
+        stream: TcpStream,
+        peer: SocketAddr,
+        _slot: OwnedSemaphorePermit,
+    ) -> Option<impl Future<Output = Option<()>>>
+    where
+        G: Fn(TcpStream, SocketAddr) -> Greeting,
+        Greeting: Future<Output = io::Result<T>>,
+        H: Fn(T, SocketAddr) -> Handling,
+        Handling: Future<Output = io::Result<()>>,
+    {
+        let greeted = self.greet(stream, peer).await?;
+        let handling = catch_unwind(AssertUnwindSafe(|| Ok((self.handler)(greeted, peer))));
+        let handling = AssertUnwindSafe(self.settle(peer, FailureKind::HandlerFailed, handling)?);
+        Some(
+            handling
+                .catch_unwind()
+                .map(move |end| self.settle(peer, FailureKind::HandlerFailed, end)),
+        )
+    }
+
     async fn greet<Greeting, T>(&self, stream: TcpStream, peer: SocketAddr) -> Option<T>
     where
         G: Fn(TcpStream, SocketAddr) -> Greeting,

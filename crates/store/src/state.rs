@@ -4,6 +4,7 @@ mod execute;
 mod groups;
 mod keyspace;
 mod output;
+mod repeats;
 mod session;
 mod survey;
 mod waits;
@@ -19,6 +20,7 @@ use self::execute::Turn;
 use self::groups::Groups;
 use self::keyspace::Keyspace;
 pub(crate) use self::output::Output;
+use self::repeats::Repeats;
 use self::session::Session;
 pub(crate) use self::session::SessionId;
 use self::waits::Waits;
@@ -31,6 +33,7 @@ pub(crate) struct State {
     limits: Limits,
     max_memory: usize,
     keyspace: Keyspace,
+    repeats: Repeats,
     waits: Waits,
     groups: Groups,
     sessions: Slab<Session>,
@@ -90,6 +93,7 @@ impl State {
             limits,
             max_memory,
             keyspace: Keyspace::default(),
+            repeats: Repeats::default(),
             waits: Waits::default(),
             groups: Groups::default(),
             sessions: Slab::new(),
@@ -117,7 +121,7 @@ impl State {
     }
 
     pub(crate) fn reset(&mut self) {
-        (self.keyspace, self.waits, self.idle_since) = Default::default();
+        (self.keyspace, self.repeats, self.waits, self.idle_since) = Default::default();
     }
 
     /// Runs the whole requests in `input`, until `out` is full or it is someone else's turn.

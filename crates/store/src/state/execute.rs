@@ -110,9 +110,11 @@ impl State {
             }
 
             Request::Get { key } => self.keyspace.read(key, |value| answer.out.put_value(value)),
-            Request::MultiGet { keys } => {
-                keys.for_each(|key| self.keyspace.read(key, |value| answer.out.put_value(value)));
-            }
+            Request::MultiGet { keys } => match self.repeats.reply_to(keys, &self.keyspace) {
+                Some(reply) => answer.out.put_shared(reply),
+                None => keys
+                    .for_each(|key| self.keyspace.read(key, |value| answer.out.put_value(value))),
+            },
             Request::Check { mut keys } => {
                 let present = keys.all(|key| self.keyspace.is_present(key) || key == DISCOVERY_KEY);
                 answer.out.raw().push(if present { YES } else { NO });

@@ -38,11 +38,17 @@ pub(super) struct Keyspace {
     /// No queue in here is empty.
     queues: HashMap<Box<[u8]>, VecDeque<Bytes>>,
     cost: usize,
+    /// Changes whenever a value may have.
+    version: u64,
 }
 
 impl Keyspace {
     pub(super) fn cost(&self) -> usize {
         self.cost
+    }
+
+    pub(super) fn version(&self) -> u64 {
+        self.version
     }
 
     pub(super) fn keys(&self) -> impl ExactSizeIterator<Item = &[u8]> {
@@ -81,6 +87,7 @@ impl Keyspace {
     }
 
     pub(super) fn append(&mut self, key: &[u8], more: &[u8], room: usize) -> Result<(), Refusal> {
+        self.version += 1;
         let Some(value) = self.values.get_mut(key) else {
             return self.set(key, Bytes::copy_from_slice(more), room);
         };
@@ -95,6 +102,7 @@ impl Keyspace {
 
     #[inline]
     pub(super) fn add(&mut self, key: &[u8], amount: i64, room: usize) -> Result<i64, Refusal> {
+        self.version += 1;
         let total = match self.values.get_mut(key) {
             Some(Value::Counter(count)) => {
                 *count = count.wrapping_add(amount);
@@ -109,6 +117,7 @@ impl Keyspace {
     }
 
     pub(super) fn delete(&mut self, key: &[u8]) -> bool {
+        self.version += 1;
         let Some(old) = self.values.remove(key) else { return false };
         self.cost -= ENTRY_COST + key.len() + old.cost();
         true
@@ -139,6 +148,7 @@ impl Keyspace {
     }
 
     fn put(&mut self, key: &[u8], value: Value, room: usize) -> Result<(), Refusal> {
+        self.version += 1;
         if let Some(old) = self.values.get_mut(key) {
             fit(value.cost().saturating_sub(old.cost()), room)?;
             self.cost = self.cost - old.cost() + value.cost();

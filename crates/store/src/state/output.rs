@@ -31,7 +31,13 @@ impl Output {
     /// Whether this must be written before anything but a value is added.
     #[inline]
     pub(crate) fn is_full(&self) -> bool {
-        self.encoded.len() >= FULL || !self.deferred.is_empty()
+        self.encoded.len() >= FULL || self.is_sealed()
+    }
+
+    /// Whether something follows `encoded`, so that nothing can be appended to it.
+    #[inline]
+    fn is_sealed(&self) -> bool {
+        !(self.large.is_empty() && self.deferred.is_empty())
     }
 
     /// The memory that this holds alone.
@@ -41,7 +47,7 @@ impl Output {
 
     #[inline]
     pub(super) fn raw(&mut self) -> &mut Vec<u8> {
-        debug_assert!(self.deferred.is_empty());
+        debug_assert!(!self.is_sealed());
         &mut self.encoded
     }
 
@@ -50,11 +56,17 @@ impl Output {
         self.raw().extend_from_slice(&integer.to_le_bytes());
     }
 
+    /// Adds a whole encoded reply that other clients are sent too.
+    pub(super) fn put_shared(&mut self, reply: Bytes) {
+        debug_assert!(!self.is_sealed());
+        self.large = reply;
+    }
+
     /// An absent value reads as an empty one.
     #[inline]
     pub(super) fn put_value(&mut self, value: Option<&Bytes>) {
         let bytes = value.map_or(&[][..], |value| value);
-        if self.deferred.is_empty() && bytes.len() < LARGE && self.encoded.len() < MAX_COPIED {
+        if !self.is_sealed() && bytes.len() < LARGE && self.encoded.len() < MAX_COPIED {
             put_field(&mut self.encoded, &[bytes]);
         } else {
             self.deferred.push_back(value.cloned().unwrap_or_default());
