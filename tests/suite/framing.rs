@@ -152,8 +152,13 @@ proptest! {
         let (near, far) = tokio::io::duplex(pipe_size);
         let (mut sender, mut receiver) = (Framed::new(near).prefix(prefix), Framed::new(far).prefix(prefix));
         let mut received = Vec::new();
-        let mut receive = || while let Some(frame) = receiver.recv_bytes().now_or_never() {
-            received.push(frame.unwrap().unwrap());
+        let mut receive = || loop {
+            let frame = match received.len() % 3 {
+                0 => receiver.recv_slice().now_or_never().map(|f| f.unwrap().map(Bytes::copy_from_slice)),
+                _ => receiver.recv_bytes().now_or_never().map(Result::unwrap),
+            };
+            let Some(frame) = frame else { break };
+            received.push(frame.unwrap());
         };
         for message in &messages {
             _ = sender.send_bytes(message).now_or_never();

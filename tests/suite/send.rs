@@ -27,6 +27,7 @@ fn connections(acceptor: Acceptor, stream: TcpStream) {
     send(framed.send_bytes(""));
     send(framed.feed_bytes(""));
     send(framed.recv_bytes());
+    send(framed.recv_slice());
     send(framed.flush());
     send(framed.shutdown());
 }

@@ -1,5 +1,6 @@
 use std::fmt;
 use std::future::poll_fn;
+use std::ops::Range;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
@@ -100,16 +101,41 @@ impl<S: AsyncRead + Unpin> Framed<S> {
         poll_fn(|cx| self.poll_recv(cx)).await
     }
 
+    /// Like [`recv_bytes`](Self::recv_bytes), and lends the message until the next call.
+    ///
+    /// That saves counting references, which is much of the cost of a small message.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`recv_bytes`](Self::recv_bytes).
+    #[inline]
+    pub async fn recv_slice(&mut self) -> Result<Option<&[u8]>, Error> {
+        let frame = poll_fn(|cx| self.poll_frame(cx)).await?;
+        Ok(frame.map(|frame| self.inbox.lend(frame)))
+    }
+
     #[inline]
     fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>> {
+        self.poll_frame(cx).map_ok(|frame| frame.map(|frame| self.inbox.take(frame)))
+    }
+
+    #[inline]
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Range<usize>>, Error>> {
+        match self.inbox.peek(self.format)? {
+            Some(frame) => Poll::Ready(Ok(Some(frame))),
+            None => self.poll_fill(cx),
+        }
+    }
+
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Range<usize>>, Error>> {
         loop {
-            if let Some(frame) = self.inbox.next_frame(self.format)? {
-                return Poll::Ready(Ok(Some(frame)));
-            }
             let mut room = self.inbox.room(self.format);
             match ready!(pin!(self.stream.read_buf(&mut room)).poll(cx))? {
                 0 => return Poll::Ready(self.inbox.finish(self.format).map(|()| None)),
                 len => self.inbox.record_read(len),
+            }
+            if let Some(frame) = self.inbox.peek(self.format)? {
+                return Poll::Ready(Ok(Some(frame)));
             }
         }
     }

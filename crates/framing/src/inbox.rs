@@ -1,6 +1,7 @@
 //! The decoder: received bytes in, frames out, and the size of the next read. It does no I/O.
 
 use std::mem;
+use std::ops::Range;
 
 use bytes::buf::Limit;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -19,6 +20,7 @@ const MAX_KEPT: usize = 4 << 20;
 pub(crate) struct Inbox {
     /// Bytes that are being cut into frames. Cutting `Bytes` is cheaper than cutting `BytesMut`.
     ready: Bytes,
+    consumed: usize,
     /// The start of a frame, and room for the next read. Empty unless `ready` is.
     filling: BytesMut,
     read_size: usize,
@@ -29,33 +31,62 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
-    /// Takes the next frame if all of it is here. A bad length stays, so the error repeats.
+    /// Where the next frame lies, if all of it is here. A bad length stays, so the error repeats.
     #[inline]
-    pub(crate) fn next_frame(&mut self, format: Format) -> Result<Option<Bytes>, Error> {
-        let Some(len) = format.decode(self.unread())? else { return Ok(None) };
-        let end = format.prefix_len() + len;
-        if self.unread().len() < end {
-            return Ok(None);
+    pub(crate) fn peek(&self, format: Format) -> Result<Option<Range<usize>>, Error> {
+        let unread = self.unread();
+        let frame =
+            format.decode(unread)?.map(|len| format.prefix_len()..format.prefix_len() + len);
+        Ok(frame.filter(|frame| frame.end <= unread.len()))
+    }
+
+    /// Consumes the frame that [`Self::peek`] found, and lends it.
+    #[inline]
+    pub(crate) fn lend(&mut self, frame: Range<usize>) -> &[u8] {
+        let frame = self.consume(frame);
+        &self.ready[frame]
+    }
+
+    /// Consumes the frame that [`Self::peek`] found, and gives a share of its buffer.
+    #[inline]
+    pub(crate) fn take(&mut self, frame: Range<usize>) -> Bytes {
+        let frame = self.consume(frame);
+        let frame = self.ready.slice(frame);
+        if frame.len() > MAX_KEPT {
+            self.let_go();
         }
-        if self.ready.is_empty() {
+        frame
+    }
+
+    #[inline]
+    fn consume(&mut self, frame: Range<usize>) -> Range<usize> {
+        if !self.filling.is_empty() {
             self.ready = mem::take(&mut self.filling).freeze();
         }
-        let frame = self.ready.slice(format.prefix_len()..end);
-        self.ready.advance(end);
-        if len > MAX_READ {
-            self.earned = end.min(MAX_KEPT);
-            if len > MAX_KEPT {
-                self.ready = Bytes::copy_from_slice(&self.ready);
-            }
+        if frame.end > MAX_READ {
+            self.earned = frame.end.min(MAX_KEPT);
         }
-        Ok(Some(frame))
+        let start = self.consumed;
+        self.consumed += frame.end;
+        start + frame.start..self.consumed
+    }
+
+    #[cold]
+    fn let_go(&mut self) {
+        (self.ready, self.consumed) = (Bytes::copy_from_slice(self.unread()), 0);
     }
 
     /// Room for the next read. Call it only when there is no whole frame to take.
     pub(crate) fn room(&mut self, format: Format) -> Limit<&mut BytesMut> {
+        if self.consumed > MAX_KEPT + MAX_READ {
+            self.let_go();
+        }
         if self.filling.capacity() == 0 {
+            self.ready.advance(mem::take(&mut self.consumed));
             // This reuses the allocation if every frame that was cut from it has been dropped.
             self.filling = mem::take(&mut self.ready).into();
+            // Asking for more than is left moves back to its start, which is still in the cache.
+            _ = self.filling.try_reclaim(self.filling.capacity() - self.filling.len() + 1);
         }
         let held = self.filling.len();
         let read_size = self.read_size.max(MIN_READ);
@@ -92,7 +123,7 @@ impl Inbox {
 
     #[inline]
     pub(crate) fn unread(&self) -> &[u8] {
-        if self.ready.is_empty() { &self.filling } else { &self.ready }
+        if self.filling.is_empty() { &self.ready[self.consumed..] } else { &self.filling }
     }
 }
 
@@ -109,7 +140,7 @@ mod tests {
             let len = room.remaining_mut().min(1000);
             room.put_bytes(0, len);
             inbox.record_read(len);
-            assert_eq!(inbox.next_frame(format).unwrap(), None);
+            assert_eq!(inbox.peek(format).unwrap(), None);
             assert!(inbox.filling.capacity() <= 4 * inbox.unread().len() + 2 * MIN_READ);
         }
     }
