@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use musterpoint_socket::internal::open_socket;
+use musterpoint_socket::internal::{finish_socket, open_socket};
 use musterpoint_socket::{Family, SocketOptions};
 use socket2::Socket;
 
@@ -83,6 +83,7 @@ impl Binder {
 
     fn listen(&self, addr: SocketAddr) -> io::Result<(Socket, u16)> {
         let socket = open_socket(addr, &self.options)?;
+        finish_socket(&socket, &self.options)?;
         if addr.is_ipv6() {
             socket.set_only_v6(self.family == Family::Ipv6Only)?;
         }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use musterpoint_socket::SocketOptions;
-use musterpoint_socket::internal::open_socket;
+use musterpoint_socket::internal::{finish_socket, open_socket};
 use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream};
 
@@ -38,5 +38,9 @@ pub(crate) async fn dial(
         let message = "nothing is listening (the socket connected to itself)";
         return Err(io::Error::new(io::ErrorKind::ConnectionRefused, message));
     }
+    // Only now, so that a refused attempt is spared these calls and a good one makes them while
+    // the server accepts. macOS fails them if the peer has already reset the connection.
+    finish_socket(&SockRef::from(&stream), &options)
+        .map_err(|error| io::Error::new(io::ErrorKind::ConnectionAborted, error))?;
     Ok(stream)
 }

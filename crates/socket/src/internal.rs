@@ -10,7 +10,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::{Family, SocketOptions};
 
-/// Opens a non-blocking, close-on-exec TCP socket of `addr`'s family.
+/// Opens a non-blocking, close-on-exec TCP socket of `addr`'s family, with its buffer sizes.
 pub fn open_socket(addr: SocketAddr, options: &SocketOptions) -> io::Result<Socket> {
     #[cfg(target_os = "linux")]
     let kind = Type::STREAM.nonblocking();
@@ -20,8 +20,13 @@ pub fn open_socket(addr: SocketAddr, options: &SocketOptions) -> io::Result<Sock
     let socket = Socket::new(Domain::for_address(addr), kind, Some(Protocol::TCP))?;
     #[cfg(not(target_os = "linux"))]
     socket.set_nonblocking(true)?;
-    options.apply_to(&socket)?;
+    options.set_buffers(&socket)?;
     Ok(socket)
+}
+
+/// Sets the options that [`open_socket`] leaves out because they can wait.
+pub fn finish_socket(socket: &Socket, options: &SocketOptions) -> io::Result<()> {
+    options.set_behaviour(socket)
 }
 
 /// Puts a resolver's answer into the order in which to try it, and fills in the port.

@@ -4,6 +4,9 @@ use std::time::Duration;
 use socket2::{SockRef, Socket, TcpKeepalive};
 use tokio::net::TcpStream;
 
+/// The kernel takes option values as a C `int`.
+const MAX: usize = i32::MAX as usize;
+
 /// TCP options for either end of a connection. No-delay and keepalive are on by default.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[must_use]
@@ -62,13 +65,11 @@ impl SocketOptions {
 
     /// Sets these options on an open connection.
     pub fn apply(&self, stream: &TcpStream) -> io::Result<()> {
-        self.apply_to(&SockRef::from(stream))
+        let socket = SockRef::from(stream);
+        self.set_buffers(&socket).and_then(|()| self.set_behaviour(&socket))
     }
 
-    pub(crate) fn apply_to(&self, socket: &Socket) -> io::Result<()> {
-        /// The kernel takes these values as a C `int`.
-        const MAX: usize = i32::MAX as usize;
-
+    pub(crate) fn set_behaviour(&self, socket: &Socket) -> io::Result<()> {
         socket.set_tcp_nodelay(self.no_delay)?;
         match self.keepalive {
             Some(keepalive) => socket.set_tcp_keepalive(&keepalive.into_socket2())?,
@@ -79,6 +80,11 @@ impl SocketOptions {
             let [least, most] = [1, MAX as u64].map(Duration::from_millis);
             socket.set_tcp_user_timeout(Some(timeout.clamp(least, most)))?;
         }
+        Ok(())
+    }
+
+    /// These must be set before the handshake, which settles the window's scale.
+    pub(crate) fn set_buffers(&self, socket: &Socket) -> io::Result<()> {
         if let Some(bytes) = self.send_buffer_size {
             socket.set_send_buffer_size(bytes.min(MAX))?;
         }
