@@ -105,9 +105,14 @@ impl State {
         }
     }
 
-    /// Admits a connection. `waker` is woken whenever another one leaves it something to send.
-    pub(crate) fn open(&mut self, peer: SocketAddr, waker: Waker) -> SessionId {
-        SessionId(self.sessions.insert(Session::new(peer, waker)) as u32)
+    pub(crate) fn open(&mut self, peer: SocketAddr) -> SessionId {
+        SessionId(self.sessions.insert(Session::new(peer)) as u32)
+    }
+
+    /// `waker` is woken whenever another connection leaves this one something to send.
+    #[inline]
+    pub(crate) fn register(&mut self, id: SessionId, waker: &Waker) {
+        self.session(id).waker.clone_from(waker);
     }
 
     pub(crate) fn close(&mut self, id: SessionId, how: Departure, now: Instant) {

@@ -38,14 +38,9 @@ pub(super) fn serve(
     shared: Arc<Shared>,
 ) -> impl Future<Output = io::Result<()>> {
     let held = Held { input, ..Held::default() };
-    let mut connection = Connection {
-        stream,
-        peer,
-        shared,
-        session: None,
-        held: Some(held.into()),
-        fell_silent: false,
-    };
+    let session = shared.state().open(peer);
+    let mut connection =
+        Connection { stream, shared, session, held: Some(held.into()), fell_silent: false };
     async move {
         loop {
             match poll_fn(|cx| connection.poll(cx)).await {
@@ -64,10 +59,8 @@ enum Pause {
 
 struct Connection {
     stream: TcpStream,
-    peer: SocketAddr,
     shared: Arc<Shared>,
-    /// Opened on the first poll, which brings the waker.
-    session: Option<SessionId>,
+    session: SessionId,
     held: Option<Box<Held>>,
     fell_silent: bool,
 }
@@ -196,8 +189,9 @@ impl Connection {
         };
 
         let mut state = self.shared.state();
-        let id = *self.session.get_or_insert_with(|| state.open(self.peer, cx.waker().clone()));
-        let progress = state.take_turn(id, &mut held.decoder, input, replies, Instant::now());
+        state.register(self.session, cx.waker());
+        let progress =
+            state.take_turn(self.session, &mut held.decoder, input, replies, Instant::now());
         drop(state);
         let progress =
             progress.map_err(|offence| io::Error::new(io::ErrorKind::InvalidData, offence))?;
@@ -252,13 +246,11 @@ impl Drop for Connection {
         if let Some(held) = &self.held {
             self.shared.buffered.fetch_sub(held.charged, Ordering::Relaxed);
         }
-        if let Some(id) = self.session {
-            let mut state = self.shared.state();
-            let how = if self.fell_silent { Departure::Silent } else { Departure::Disconnected };
-            state.close(id, how, Instant::now());
-            if state.idle_since.is_some() {
-                self.shared.became_idle.notify_one();
-            }
+        let how = if self.fell_silent { Departure::Silent } else { Departure::Disconnected };
+        let mut state = self.shared.state();
+        state.close(self.session, how, Instant::now());
+        if state.idle_since.is_some() {
+            self.shared.became_idle.notify_one();
         }
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use bytes::{Bytes, BytesMut};
-use hashbrown::HashMap;
+use hashbrown::{DefaultHashBuilder, HashMap};
+use indexmap::IndexMap;
 
 use crate::wire::Refusal;
 
@@ -34,7 +35,8 @@ impl Value {
 /// Every write takes `room`, the bytes by which it may grow, and does nothing if it needs more.
 #[derive(Debug, Default)]
 pub(super) struct Keyspace {
-    values: HashMap<Box<[u8]>, Value>,
+    /// Its entries are dense and keep their hashes, so growing it is cheap in time and memory.
+    values: IndexMap<Box<[u8]>, Value, DefaultHashBuilder>,
     /// No queue in here is empty.
     queues: HashMap<Box<[u8]>, VecDeque<Bytes>>,
     cost: usize,
@@ -118,7 +120,7 @@ impl Keyspace {
 
     pub(super) fn delete(&mut self, key: &[u8]) -> bool {
         self.version += 1;
-        let Some(old) = self.values.remove(key) else { return false };
+        let Some(old) = self.values.swap_remove(key) else { return false };
         self.cost -= ENTRY_COST + key.len() + old.cost();
         true
     }

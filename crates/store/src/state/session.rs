@@ -26,12 +26,12 @@ pub(super) struct Session {
     released: u32,
     /// Messages from its group, likewise.
     mail: Vec<Bytes>,
-    waker: Waker,
+    pub(super) waker: Waker,
 }
 
 impl Session {
-    pub(super) fn new(peer: SocketAddr, waker: Waker) -> Self {
-        let (waits, mail) = Default::default();
+    pub(super) fn new(peer: SocketAddr) -> Self {
+        let (waits, mail, waker) = (Vec::new(), Vec::new(), Waker::noop().clone());
         Self {
             peer,
             pid: None,

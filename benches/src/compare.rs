@@ -1,0 +1,98 @@
+mod client;
+mod groups;
+mod latency;
+mod load;
+mod report;
+mod servers;
+mod streams;
+mod workloads;
+
+use std::path::PathBuf;
+
+use clap::Parser;
+
+use self::report::Report;
+use self::servers::{Cost, Kind};
+
+#[derive(Parser)]
+struct Args {
+    /// Run only the rows whose name contains one of these
+    only: Vec<String>,
+    /// How many times each side runs; the median counts
+    #[arg(long, default_value_t = 5)]
+    runs: usize,
+    /// Put the tables and the chart into this folder's performance.md and performance.svg
+    #[arg(long, value_name = "DOCS", conflicts_with = "only")]
+    write: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    member_of: Option<std::net::SocketAddr>,
+}
+
+pub(crate) fn main() {
+    let args = Args::parse();
+    if let Some(store) = args.member_of {
+        return block_on(latency::stay_member(store));
+    }
+    let mut report = Report::new(args.only, args.runs.max(1));
+    streams::compare(&mut report);
+    stores(&mut report);
+    client::compare(&mut report);
+    launchers(&mut report);
+    growth(&mut report);
+    latency::measure(&mut report);
+    if let Some(docs) = args.write {
+        report.write(&docs);
+    }
+}
+
+const WALL: &str = "wall s";
+const CPU: &str = "server CPU s";
+const MEMORY: &str = "server MiB";
+
+fn stores(report: &mut Report) {
+    use workloads::*;
+
+    type Workload = fn(Kind) -> Cost;
+    let rows: [(_, Workload, _); 7] = [
+        ("16,384 clients join", |kind| join(kind, 16_384), [None, Some(1.15), Some(1.0)]),
+        ("20 barriers of 4,096", barriers, [None, Some(1.1), Some(2.0)]),
+        ("Single round trips", |kind| adds(kind, 64, 2000, 1), [None, Some(1.15), None]),
+        ("Pipelined operations", |kind| adds(kind, 16, 400, 64), [Some(10.0), Some(25.0), None]),
+        ("2,048 ranks read each other's keys", gather, [Some(12.0), None, Some(10.0)]),
+        ("4 MiB values", large_values, [None, Some(2.0), Some(1.0)]),
+        ("8,192 waiters disconnect", abandon, [None, Some(4.0), None]),
+    ];
+    let figures = |cost: Cost| [cost.wall, cost.cpu, cost.memory];
+    for (work, workload, [wall, cpu, memory]) in rows {
+        let (theirs, ours) =
+            (|| figures(workload(Kind::PyTorch)), || figures(workload(Kind::Ours)));
+        report.compare(work, "PyTorch", [(WALL, wall), (CPU, cpu), (MEMORY, memory)], theirs, ours);
+    }
+    let (theirs, ours) = (|| [gather(Kind::PyTorch).cpu], || [groups::all_gather().cpu]);
+    report.compare("all_gather of 128 B among 2,048", "PyTorch", [(CPU, Some(25.0))], theirs, ours);
+}
+
+fn launchers(report: &mut Report) {
+    let time = |line: &str| {
+        let started = std::time::Instant::now();
+        assert!(servers::command(line).status().unwrap().success(), "{line}");
+        [started.elapsed().as_secs_f64()]
+    };
+    let theirs = || time("torchrun --no-python --nproc-per-node=4 true");
+    let ours = || time("musterpoint run -n 4 -- true");
+    report.compare("Launching 4 processes", "torchrun", [(WALL, Some(50.0))], theirs, ours);
+}
+
+fn growth(report: &mut Report) {
+    report.grow("Members: join, 10 barriers, leave", [1600, 16_000], groups::life_cycle);
+    report.grow("PyTorch-style clients: connect, barrier", [1600, 16_000], |clients| {
+        workloads::join(Kind::Ours, clients)
+    });
+    report.grow("Keys: set, get, delete", [100_000, 1_000_000], workloads::many_keys);
+}
+
+/// One thread, so that the other core is left to the other side.
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    tokio::task::LocalSet::new().block_on(&runtime, future)
+}
