@@ -6,7 +6,11 @@ use musterpoint::store::{Client, ErrorKind};
 use tokio::try_join;
 
 pub(crate) async fn tour(endpoint: &str) -> crate::Result {
-    let root = Client::builder().timeout(Duration::from_secs(30)).connect(endpoint).await?;
+    let root = Client::builder()
+        .security(musterpoint::Security::from_env()?)
+        .timeout(Duration::from_secs(30))
+        .connect(endpoint)
+        .await?;
     let store = root.with_prefix("tour");
     let workers = u32::try_from(store.register_worker().await?)?;
     let (hasty, before) = (store.with_timeout(Duration::from_millis(300)), store.num_keys().await?);

@@ -22,3 +22,4 @@ mod store_client;
 mod store_limits;
 mod store_semantics;
 mod support;
+mod tls;

@@ -56,6 +56,7 @@ pub(crate) async fn join(args: Args, options: StoreOptions) -> Result {
         .with_finish(indicatif::ProgressFinish::AndClear);
 
     let mut builder = Group::builder(&args.group, size).card(&args.card).timeout(args.timeout);
+    builder = builder.security(options.tls.security()?);
     if let Some(rank) = rank {
         builder = builder.rank(rank);
     }

@@ -12,6 +12,7 @@ mod report;
 mod run;
 mod serve;
 mod status;
+mod tls;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -85,10 +86,10 @@ fn execute(Cli { command, store }: Cli) -> Result<ExitCode> {
         Command::Serve(args) => {
             // Before the runtime opens descriptors of its own, one of which could have that number.
             let inherited = args.inherited_socket()?;
-            block_on(serve::serve(args, inherited))?;
+            block_on(serve::serve(args, inherited, store.tls.security()?))?;
         }
         #[cfg(unix)]
-        Command::Run(args) => return block_on(run::run(args)),
+        Command::Run(args) => return block_on(run::run(args, store.tls)),
         #[cfg(unix)]
         Command::Watchdog => run::watchdog::keep_watch(),
         Command::Join(args) => block_on(join::join(args, store))?,

@@ -6,6 +6,7 @@ use musterpoint::Endpoint;
 use musterpoint::store::{Client, ClientBuilder};
 
 use crate::failure::{Failure, Result};
+use crate::tls::TlsOptions;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Store")]
@@ -14,6 +15,8 @@ pub(crate) struct StoreOptions {
     /// 127.0.0.1:29500]
     #[arg(long, global = true, value_name = "ENDPOINT", value_parser = destination)]
     store: Option<Endpoint>,
+    #[command(flatten)]
+    pub(crate) tls: TlsOptions,
 }
 
 impl StoreOptions {
@@ -32,7 +35,7 @@ impl StoreOptions {
     }
 
     pub(crate) fn client(&self, timeout: Duration) -> Result<ClientBuilder> {
-        Ok(Client::builder().timeout(timeout))
+        Ok(Client::builder().timeout(timeout).security(self.tls.security()?))
     }
 }
 

@@ -4,10 +4,12 @@ mod stall;
 pub(crate) mod watchdog;
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
+use musterpoint::Acceptor;
 use musterpoint::store::Server;
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,6 +19,7 @@ use self::output::Output;
 use crate::failure::{Failure, Result};
 use crate::options::{duration, variable};
 use crate::os;
+use crate::tls::TlsOptions;
 
 /// Start local processes around a fresh store, and stop them all if one fails
 #[derive(clap::Args)]
@@ -52,7 +55,8 @@ enum Outcome {
     Interrupted(i32),
 }
 
-pub(crate) async fn run(args: Args) -> Result<ExitCode> {
+pub(crate) async fn run(args: Args, tls: TlsOptions) -> Result<ExitCode> {
+    let (builder, tls_variables) = (Server::builder().security(tls.security()?), tls.variables()?);
     os::raise_descriptor_limit();
     // The processes are in groups of their own, so the terminal's signals reach only this one.
     let (stop, mut hangup) = (os::stop_signal()?, signal(SignalKind::hangup())?);
@@ -66,8 +70,10 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
 
     let mut attempt = 0;
     let code = loop {
-        let store = Server::bind("127.0.0.1:0").await?;
-        let outcome = match start(&args, attempt, &store, &mut family, &mut output) {
+        let store = builder.clone().listen(Acceptor::bind("127.0.0.1:0").await?);
+        let mut command = command(&args, attempt, store.local_addr());
+        command.envs(tls_variables.clone());
+        let outcome = match start(command, args.processes, &mut family, &mut output) {
             Err(failure) => Err(failure),
             Ok(leaders) => Ok(tokio::select! {
                 biased;
@@ -106,16 +112,9 @@ async fn unless_stopped(writing: impl Future<Output = ()>) -> Result {
     }
 }
 
-/// Gives each rank's process id, which is also that of its process group.
-fn start(
-    args: &Args,
-    attempt: u32,
-    store: &Server,
-    family: &mut Family,
-    output: &mut Output,
-) -> Result<Vec<nix::unistd::Pid>> {
-    let (program, addr, size) = (&args.command[0], store.local_addr(), args.processes.to_string());
-    let mut command = Command::new(program);
+/// What every rank of one attempt runs.
+fn command(args: &Args, attempt: u32, addr: SocketAddr) -> Command {
+    let (mut command, size) = (Command::new(&args.command[0]), args.processes.to_string());
     command
         .args(&args.command[1..])
         .stdin(Stdio::null())
@@ -132,6 +131,17 @@ fn start(
         // Python holds its output back when that is a pipe.
         ("PYTHONUNBUFFERED", variable("PYTHONUNBUFFERED").unwrap_or("1".into())),
     ]);
+    command
+}
+
+/// Gives each rank's process id, which is also that of its process group.
+fn start(
+    mut command: Command,
+    size: u16,
+    family: &mut Family,
+    output: &mut Output,
+) -> Result<Vec<nix::unistd::Pid>> {
+    let program = command.get_program().to_owned();
     let start_one = |rank: usize| {
         command.env("RANK", rank.to_string()).env("LOCAL_RANK", rank.to_string());
         let (pid, stdout, stderr) = family
@@ -140,5 +150,5 @@ fn start(
         output.forward(rank, stdout, stderr)?;
         Ok(pid)
     };
-    (0..args.processes.into()).map(start_one).collect()
+    (0..size.into()).map(start_one).collect()
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use musterpoint::acceptor::Cidr;
 use musterpoint::store::Server;
-use musterpoint::{Acceptor, Endpoint};
+use musterpoint::{Acceptor, Endpoint, Security};
 
 use crate::failure::{Failure, Result};
 use crate::metrics;
@@ -64,7 +64,7 @@ impl Args {
     }
 }
 
-pub(crate) async fn serve(args: Args, inherited: Option<Descriptor>) -> Result {
+pub(crate) async fn serve(args: Args, inherited: Option<Descriptor>, security: Security) -> Result {
     os::raise_descriptor_limit();
     let stop = os::stop_signal()?;
     let acceptor = match (inherited, args.listen) {
@@ -81,7 +81,7 @@ pub(crate) async fn serve(args: Args, inherited: Option<Descriptor>) -> Result {
         http = Some(musterpoint::Server::new(acceptor));
     }
 
-    let mut builder = Server::builder().max_memory(args.max_memory);
+    let mut builder = Server::builder().security(security).max_memory(args.max_memory);
     if !args.allow.is_empty() {
         http = http.map(|http| http.allow(args.allow.clone()));
         builder = builder.allow(args.allow);

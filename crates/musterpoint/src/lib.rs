@@ -28,7 +28,11 @@ pub use musterpoint_rendezvous as rendezvous;
 
 #[cfg(feature = "store")]
 #[doc(inline)]
-pub use musterpoint_store as store;
+pub use {musterpoint_store as store, musterpoint_transport as transport};
+
+#[cfg(feature = "store")]
+#[doc(no_inline)]
+pub use self::transport::Security;
 
 #[doc(no_inline)]
 pub use self::{

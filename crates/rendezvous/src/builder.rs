@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::error::{Cause, Context, Step};
 use crate::host::{Host, LINGER};
 use crate::session::{Observer, Session, deadline_in};
-use crate::{Error, Group};
+use crate::{Error, Group, Security};
 
 /// How a process joins a [`Group`].
 #[derive(Clone)]
@@ -27,6 +27,7 @@ pub struct GroupBuilder {
     pub(crate) timeout: Duration,
     silence: Duration,
     pub(crate) connector: Connector,
+    pub(crate) security: Security,
     pub(crate) listen_on: Option<Endpoint>,
     pub(crate) advertised: Option<Endpoint>,
     pub(crate) observer: Option<Arc<Observer>>,
@@ -42,6 +43,7 @@ impl GroupBuilder {
             timeout: Duration::from_secs(300),
             silence: Duration::from_secs(30),
             connector: Connector::new(),
+            security: Security::none(),
             listen_on: None,
             advertised: None,
             observer: None,
@@ -75,6 +77,11 @@ impl GroupBuilder {
     /// How to connect to the store and to other members. Its own timeout is not used.
     pub fn connector(self, connector: Connector) -> Self {
         Self { connector, ..self }
+    }
+
+    /// Whether to use mutual TLS, with the store and on every link. The default is plain text.
+    pub fn security(self, security: Security) -> Self {
+        Self { security, ..self }
     }
 
     /// Where to listen for other members. The default is a free port on the address from which
@@ -129,6 +136,8 @@ impl GroupBuilder {
     ) -> Result<Group, Error> {
         let (deadline, context) = (deadline_in(self.timeout), self.context(Step::Join));
         let endpoint = self.validate(endpoint).map_err(|cause| context.error(cause))?;
+        let store =
+            if self.security.is_tls() { store.security(self.security.clone()) } else { store };
         let (host, addr) = Host::start(endpoint, store)
             .await
             .map_err(|error| context.error(Cause::Listen(error)))?;
@@ -166,7 +175,10 @@ impl GroupBuilder {
         hosts_store: bool,
         deadline: Instant,
     ) -> Result<Group, Cause> {
-        let client = Client::builder().connector(self.connector.clone()).timeout(self.timeout);
+        let client = Client::builder()
+            .connector(self.connector.clone())
+            .security(self.security.clone())
+            .timeout(self.timeout);
         let mut link = MemberLink::open(client, store, self.size, self.silence).await?;
         link.send(&Call::Join(Join {
             group: self.name.to_string(),

@@ -9,7 +9,7 @@ use crate::builder::no_such_rank;
 use crate::error::{Cause, Context, Step};
 use crate::host::Host;
 use crate::session::{Session, deadline_in};
-use crate::{Error, GroupBuilder, Placement};
+use crate::{Error, GroupBuilder, Placement, Security};
 
 /// One member's view of a group that has formed.
 ///
@@ -45,14 +45,16 @@ impl Group {
         GroupBuilder::new(name.as_ref(), size)
     }
 
-    /// Like [`builder`](Self::builder), with the rank and the size from the [`Placement`].
+    /// Like [`builder`](Self::builder), with the rank and the size of [`Placement::from_env`] and
+    /// the TLS settings of [`Security::from_env`].
     pub fn builder_from_env(name: impl AsRef<str>) -> Result<GroupBuilder, Error> {
-        match Placement::from_env()?.and_then(|place| Some((place.rank(), place.size()?))) {
-            Some((rank, size)) => Ok(Self::builder(name, size).rank(rank)),
-            None => Err(Context::default().error(Cause::Invalid(
-                "no launcher has set a rank and a size; set RANK and WORLD_SIZE".into(),
-            ))),
-        }
+        let invalid = |message: String| Context::default().error(Cause::Invalid(message));
+        let place = Placement::from_env()?.and_then(|place| Some((place.rank(), place.size()?)));
+        let (rank, size) = place.ok_or_else(|| {
+            invalid("no launcher has set a rank and a size; set RANK and WORLD_SIZE".into())
+        })?;
+        let security = Security::from_env().map_err(|error| invalid(error.to_string()))?;
+        Ok(Self::builder(name, size).rank(rank).security(security))
     }
 
     /// This member's rank, from 0 to one less than the size.

@@ -31,6 +31,7 @@ pub use musterpoint_store::{
     member::{Attendance, Gathered},
     status::Ranks,
 };
+pub use musterpoint_transport::Security;
 pub use peers::{Link, Peers};
 pub use placement::Placement;
 pub use topology::Ring;

@@ -10,7 +10,7 @@ use musterpoint_connector::Connector;
 use musterpoint_framing::Framed;
 use musterpoint_handshake::{self as handshake, Listener, Request};
 use musterpoint_store::member::{Collective, Gathered};
-use tokio::net::TcpStream;
+use musterpoint_transport::{Security, Stream};
 use tokio::sync::{Mutex, mpsc};
 use tokio::time::{Instant, timeout_at};
 
@@ -20,7 +20,7 @@ use crate::session::deadline_in;
 use crate::{Error, Group};
 
 /// A framed connection to another member.
-pub type Link = Framed<TcpStream>;
+pub type Link = Framed<Stream>;
 
 /// Reaches any member of a group, and is reached by them. Dropping it stops the listening.
 ///
@@ -81,7 +81,10 @@ impl Peers {
         let pass =
             Pass { token: group.seat.token, collective: group.collectives, rank: group.rank() };
         let (admit, admitted) = mpsc::channel(2 * group.size());
-        tokio::spawn(guard(Listener::builder().listen(acceptor), pass, group.size(), admit));
+        let security = settings.security.clone();
+        let listener =
+            Listener::builder().listen_over(acceptor, move |stream| security.accept(stream));
+        tokio::spawn(guard(listener, pass, group.size(), admit));
 
         let addresses =
             group.collective(collective, advertised.to_string().as_bytes(), deadline).await?;
@@ -89,6 +92,7 @@ impl Peers {
             addresses,
             pass,
             connector: settings.connector,
+            security: settings.security,
             store_ip: group.store_addr.ip(),
         };
         let context = group.settings.context(Step::Other);
@@ -113,6 +117,7 @@ struct Dialer {
     addresses: Gathered,
     pass: Pass,
     connector: Connector,
+    security: Security,
     store_ip: IpAddr,
 }
 
@@ -126,8 +131,9 @@ impl Dialer {
         }
         let connector =
             self.connector.clone().timeout(deadline.saturating_duration_since(Instant::now()));
+        let secure = |stream| self.security.connect(stream);
         let (stream, _) =
-            handshake::connect_using(&connector, endpoint, self.pass.encode(rank)).await?;
+            handshake::connect_over(&connector, endpoint, secure, self.pass.encode(rank)).await?;
         Ok(Framed::new(stream))
     }
 }
@@ -168,8 +174,13 @@ impl Pass {
 }
 
 /// Answers connection requests until the [`Peers`] is dropped.
-async fn guard(listener: Listener, pass: Pass, size: usize, admit: mpsc::Sender<(usize, Link)>) {
-    let answer = async |request: Request| match pass.check(request.data(), size) {
+async fn guard(
+    listener: Listener<Stream>,
+    pass: Pass,
+    size: usize,
+    admit: mpsc::Sender<(usize, Link)>,
+) {
+    let answer = async |request: Request<Stream>| match pass.check(request.data(), size) {
         Err(reason) => _ = request.reject(reason).await,
         Ok(rank) => {
             if let Ok(slot) = admit.reserve().await

@@ -30,4 +30,5 @@ mod wire;
 pub use bytes::Bytes;
 pub use client::{Client, ClientBuilder};
 pub use error::{Error, ErrorKind};
+pub use musterpoint_transport::Security;
 pub use server::{Server, ServerBuilder};

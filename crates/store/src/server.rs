@@ -13,6 +13,7 @@ use musterpoint_acceptor::{Acceptor, Cidr, Failure, FailureKind, ToEndpoint};
 use musterpoint_socket::internal::{after, lock};
 use tokio::sync::{Notify, SetOnce, oneshot};
 
+use crate::Security;
 use crate::state::State;
 use crate::status::{Status, Totals};
 use crate::wire::Limits;
@@ -104,6 +105,7 @@ pub struct ServerBuilder {
     limits: Limits,
     max_memory: usize,
     max_buffered: usize,
+    security: Security,
     allowed: Option<Vec<Cidr>>,
     greeting_timeout: Duration,
     reset_after: Option<Duration>,
@@ -116,6 +118,7 @@ impl Default for ServerBuilder {
             limits: Limits { request_len: 64 << 20, ..Limits::PYTORCH },
             max_memory: four_gib,
             max_buffered: four_gib,
+            security: Security::none(),
             allowed: None,
             // PyTorch's client may sit out a reverse DNS look-up before its first byte.
             greeting_timeout: Duration::from_secs(30),
@@ -160,6 +163,11 @@ impl ServerBuilder {
         Self { max_buffered, ..self }
     }
 
+    /// Whether to require mutual TLS. The default is plain text.
+    pub fn security(self, security: Security) -> Self {
+        Self { security, ..self }
+    }
+
     /// Admits only peers in these blocks and those of earlier calls. An empty list admits nobody.
     pub fn allow(mut self, blocks: impl IntoIterator<Item = Cidr>) -> Self {
         self.allowed.get_or_insert_default().extend(blocks);
@@ -183,6 +191,16 @@ impl ServerBuilder {
     /// Outside a tokio runtime.
     pub fn listen(self, acceptor: Acceptor) -> Server {
         let addrs = acceptor.local_addrs().to_vec();
+        let is_guarded = self.security.is_tls() || self.allowed.is_some();
+        if let Some(addr) =
+            addrs.iter().find(|addr| !is_guarded && !addr.ip().to_canonical().is_loopback())
+        {
+            tracing::warn!(
+                %addr,
+                "serving beyond loopback with neither TLS nor an allow-list: \
+                 whoever reaches this port can read and change every key",
+            );
+        }
         let shared = Arc::new(Shared {
             state: Mutex::new(State::new(self.limits, self.max_memory, Instant::now())),
             buffered: AtomicUsize::new(0),
@@ -207,7 +225,7 @@ impl ServerBuilder {
             server = server.allow(blocks);
         }
         let serving = server.serve_with(
-            |stream, _| greeting::greet(stream),
+            move |stream, _| greeting::greet(self.security.accept(stream)),
             move |greeted, peer| connection::serve(greeted, peer, Arc::clone(&for_connections)),
         );
         let result = tokio::select! {

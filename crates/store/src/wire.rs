@@ -3,6 +3,8 @@
 pub(crate) mod gathered;
 #[expect(missing_docs, reason = "public only to the rendezvous crate")]
 pub(crate) mod group;
+#[expect(missing_docs, reason = "public only to the rendezvous crate")]
+pub(crate) mod news;
 pub(crate) mod reply;
 pub(crate) mod request;
 

@@ -7,6 +7,7 @@ use musterpoint_connector::{Connector, Endpoint, ToEndpoint};
 use super::link::{Link, Role};
 use super::pipeline::Pipeline;
 use super::{Client, Shared};
+use crate::Security;
 use crate::error::{Cause, Error};
 use crate::status::Status;
 use crate::wire::op;
@@ -17,6 +18,7 @@ use crate::wire::reply::{Shape, Values, invalid};
 #[must_use]
 pub struct ClientBuilder {
     pub(crate) connector: Connector,
+    security: Security,
     timeout: Duration,
     max_reply_len: usize,
 }
@@ -25,6 +27,7 @@ impl Default for ClientBuilder {
     fn default() -> Self {
         Self {
             connector: Connector::new(),
+            security: Security::none(),
             timeout: Duration::from_secs(300),
             max_reply_len: 1 << 30,
         }
@@ -42,6 +45,11 @@ impl ClientBuilder {
         Self { connector, ..self }
     }
 
+    /// Whether to use mutual TLS. The default is plain text.
+    pub fn security(self, security: Security) -> Self {
+        Self { security, ..self }
+    }
+
     /// The longest reply. A longer one ends the connection. The default is 1 GiB.
     pub fn max_reply_len(self, max_reply_len: usize) -> Self {
         Self { max_reply_len, ..self }
@@ -56,7 +64,7 @@ impl ClientBuilder {
         let (link, store) = self.open(endpoint, Role::Client).await?;
         let shared = Shared {
             builder: self.clone(),
-            addr: link.stream.peer_addr().map_err(|error| Cause::lost(&store, error))?,
+            addr: link.stream.tcp().peer_addr().map_err(|error| Cause::lost(&store, error))?,
             store,
             extensions: link.extensions,
             pipeline: Pipeline::start(link),
@@ -96,7 +104,9 @@ impl ClientBuilder {
     ) -> Result<(Link, Endpoint), Cause> {
         let store = endpoint.to_endpoint().map_err(|error| Cause::Connect(error.into()))?;
         let connector = self.connector.clone().timeout(self.timeout);
-        let greet = |stream| Link::greet(stream, role, self.max_reply_len);
+        let greet = |stream| async move {
+            Link::greet(self.security.connect(stream).await?, role, self.max_reply_len).await
+        };
         Ok((connector.connect_with(store.clone(), greet).await.map_err(Cause::Connect)?, store))
     }
 

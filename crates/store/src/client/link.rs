@@ -6,8 +6,8 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
+use musterpoint_transport::{Stream, TLS_REQUIRED};
 use tokio::io::{AsyncReadExt, AsyncWrite};
-use tokio::net::TcpStream;
 
 use crate::wire::reply::{Decoder, Reply, Shape, invalid};
 use crate::wire::{DISCOVERY_KEY, EXTENSIONS_VERSION, Limits, NO, VALIDATE, YES, op, put_field};
@@ -26,7 +26,7 @@ pub(crate) enum Role {
 
 #[derive(Debug)]
 pub(crate) struct Link {
-    pub(crate) stream: TcpStream,
+    pub(crate) stream: Stream,
     /// Set if the server is ours.
     pub(crate) extensions: Option<Limits>,
     input: BytesMut,
@@ -37,7 +37,7 @@ pub(crate) struct Link {
 
 impl Link {
     pub(crate) async fn greet(
-        stream: TcpStream,
+        stream: Stream,
         role: Role,
         max_reply_len: usize,
     ) -> io::Result<Self> {
@@ -62,6 +62,9 @@ impl Link {
         let is_ours = match link.read_byte().await? {
             YES => true,
             NO => false,
+            other if other == TLS_REQUIRED[0] => {
+                return Err(invalid("the server requires TLS, and this client sent plain text"));
+            }
             _ => return Err(not_a_store()),
         };
         if role == Role::Client && link.read(pid.len()).await? != pid[..] {

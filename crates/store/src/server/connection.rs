@@ -15,8 +15,8 @@ use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use bytes::{BufMut, Bytes};
+use musterpoint_transport::Stream;
 use tokio::io::{AsyncReadExt, AsyncWrite};
-use tokio::net::TcpStream;
 
 use super::Shared;
 use crate::state::{Input, Output, SessionId};
@@ -33,7 +33,7 @@ thread_local! {
 }
 
 pub(super) fn serve(
-    (stream, input): (TcpStream, Vec<u8>),
+    (stream, input): (Stream, Vec<u8>),
     peer: SocketAddr,
     shared: Arc<Shared>,
 ) -> impl Future<Output = io::Result<()>> {
@@ -58,7 +58,7 @@ enum Pause {
 }
 
 struct Connection {
-    stream: TcpStream,
+    stream: Stream,
     shared: Arc<Shared>,
     session: SessionId,
     held: Option<Box<Held>>,
@@ -115,10 +115,8 @@ impl Connection {
         received: &mut Vec<u8>,
         replies: &mut Output,
     ) -> Poll<io::Result<Pause>> {
-        if !held.output.is_empty() {
-            ready!(self.poll_write(cx, &mut held.output))?;
-            held.output = Output::default();
-        }
+        ready!(self.poll_write(cx, &mut held.output))?;
+        held.output = Output::default();
         let (mut budget, mut is_first) = (TURN_LEN, true);
         loop {
             if let Some(needed) = held.needed {
@@ -197,7 +195,7 @@ impl Connection {
             progress.map_err(|offence| io::Error::new(io::ErrorKind::InvalidData, offence))?;
 
         if let Some(silence) = progress.silence {
-            watchful(silence).apply(&self.stream)?;
+            watchful(silence).apply(self.stream.tcp())?;
         }
         held.needed = progress.needed;
         match owned {
@@ -221,7 +219,8 @@ impl Connection {
             }
             output.advance(written);
         }
-        Poll::Ready(Ok(()))
+        // TLS may be holding the end of it.
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn charge(&self, held: &mut Held) -> io::Result<()> {

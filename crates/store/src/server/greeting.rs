@@ -3,18 +3,20 @@
 use std::io;
 
 use musterpoint_socket::internal::Printable;
+use musterpoint_transport::{Stream, TLS_HANDSHAKE};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
 use crate::wire::VALIDATE;
 use crate::wire::reply::invalid;
 
-const TLS_HANDSHAKE: u8 = 0x16;
 /// A fatal `protocol_version` alert, from which PyTorch's client concludes that TLS is off.
 const TLS_ALERT: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 0x46];
 
 /// Gives the stream, and the bytes that came with VALIDATE, which saves them a read of their own.
-pub(super) async fn greet(mut stream: TcpStream) -> io::Result<(TcpStream, Vec<u8>)> {
+pub(super) async fn greet(
+    securing: impl Future<Output = io::Result<Stream>>,
+) -> io::Result<(Stream, Vec<u8>)> {
+    let mut stream = securing.await?;
     let (mut buffer, mut len) = ([0; 64], 0);
     loop {
         match stream.read(&mut buffer[len..]).await? {

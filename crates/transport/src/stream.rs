@@ -1,0 +1,89 @@
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use crate::tls::{self, TlsStream};
+
+/// A TCP connection, perhaps inside TLS.
+///
+/// A TLS peer that exits without a farewell reads as the end of the stream, as a plain one does.
+/// Protocols on top must therefore tell for themselves whether a message is whole, as frames do.
+#[derive(Debug)]
+pub struct Stream(pub(crate) Inner);
+
+#[derive(Debug)]
+pub(crate) enum Inner {
+    Plain(TcpStream),
+    Tls(Box<TlsStream>),
+}
+
+impl Stream {
+    /// The socket, for its addresses and options.
+    pub fn tcp(&self) -> &TcpStream {
+        match &self.0 {
+            Inner::Plain(stream) => stream,
+            Inner::Tls(stream) => tls::tcp(stream),
+        }
+    }
+}
+
+macro_rules! either {
+    ($this:ident.$method:ident($($argument:expr),*)) => {
+        match &mut $this.get_mut().0 {
+            Inner::Plain(stream) => Pin::new(stream).$method($($argument),*),
+            Inner::Tls(stream) => Pin::new(stream).$method($($argument),*).map_err(tls::explain),
+        }
+    };
+}
+
+impl AsyncRead for Stream {
+    #[inline]
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        match either!(self.poll_read(cx, buf)) {
+            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Poll::Ready(Ok(()))
+            }
+            polled => polled,
+        }
+    }
+}
+
+impl AsyncWrite for Stream {
+    #[inline]
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        either!(self.poll_write(cx, buf))
+    }
+
+    #[inline]
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        either!(self.poll_write_vectored(cx, bufs))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    #[inline]
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self.poll_flush(cx))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        either!(self.poll_shutdown(cx))
+    }
+}
