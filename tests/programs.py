@@ -2,7 +2,8 @@
 
 import os
 import subprocess
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 Process = subprocess.Popen[str]
@@ -41,3 +42,19 @@ def finish(process: Process, code: int = 0) -> str:
 def run(*command: object, code: int = 0, **environment: object) -> str:
     with running(*command, **environment) as process:
         return finish(process, code)
+
+
+def eventually(condition: Callable[[], object]) -> None:
+    """Waits for a state that announces itself to nobody."""
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "it should have happened by now"
+        time.sleep(0.02)
+
+
+@contextmanager
+def within(seconds: float) -> Iterator[None]:
+    """For deadlines that the product promises. Speed is for the benchmarks."""
+    started = time.monotonic()
+    yield
+    assert time.monotonic() - started < seconds

@@ -98,5 +98,7 @@ def test_torchrun_static(port):
 
 def test_torchrun_c10d(port):
     options = f"--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{port} --rdzv-id=job".split()
-    assert_two_ranks_sum(lambda _: running("torchrun", *options, "--rdzv-conf=is_host=0", "--local-addr=127.0.0.1", JOB))
+    assert_two_ranks_sum(
+        lambda _: running("torchrun", *options, "--rdzv-conf=is_host=0", "--local-addr=127.0.0.1", JOB)
+    )
     assert client(port).check(["torch.rendezvous.job"])

@@ -1,6 +1,7 @@
 //! Our side of the tests that need a process of its own.
 
 mod handshake;
+mod load;
 mod member;
 mod tour;
 mod tvm;
@@ -13,6 +14,10 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 
 #[derive(Parser)]
 enum Role {
+    /// Connects many clients to a store at once
+    Storm { endpoint: String, clients: usize },
+    /// Keeps a store busy until it is killed
+    Churn { endpoint: String, name: String },
     /// Joins a group and does the given steps
     Member(member::Args),
     /// Uses every operation of the store's client and checks the results
@@ -37,6 +42,8 @@ async fn main() -> ExitCode {
             tour::meet_prefixed(&endpoint, &key, size).await
         }
         Role::Member(args) => member::member(args).await,
+        Role::Storm { endpoint, clients } => load::storm(&endpoint, clients).await,
+        Role::Churn { endpoint, name } => load::churn(&endpoint, &name).await,
         Role::Tvm { endpoint, messages } => tvm::ask_tracker(&endpoint, &messages).await,
     };
     result

@@ -15,6 +15,7 @@ use musterpoint::store::status::Totals;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
+use tokio::runtime::Handle;
 
 /// Scrapers are few and quick. These keep anyone else from using up the store's descriptors.
 const MAX_CONNECTIONS: usize = 64;
@@ -62,6 +63,7 @@ fn encode(totals: &Totals) -> String {
         ("queues", "Queues that hold something", totals.queues),
         ("memory_bytes", "What counts against the memory limit", totals.memory_bytes),
         ("max_memory_bytes", "The memory limit", totals.max_memory_bytes),
+        ("tasks", "Tasks of the async runtime", Handle::current().metrics().num_alive_tasks()),
         ("uptime_seconds", "The time since the store started", totals.uptime_seconds as usize),
     ] {
         registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));

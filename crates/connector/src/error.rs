@@ -9,7 +9,7 @@ use musterpoint_socket::{Endpoint, EndpointError};
 /// A connection that could not be made.
 ///
 /// ```text
-/// timed out connecting to localhost:29500 after 30.0s and 94 attempts
+/// timed out connecting to localhost:29500 after 2.0s and 9 attempts
 ///   127.0.0.1:29500: Connection refused (os error 111)
 ///   [::1]:29500: Connection refused (os error 111)
 ///   likely cause: nothing listens on that port; the server has not started, or uses another port
@@ -145,6 +145,9 @@ impl Outcome {
             }
             (Step::Connect, HostUnreachable | NetworkUnreachable) => {
                 "the host is down, or there is no route to it"
+            }
+            (Step::Connect, AddrNotAvailable) => {
+                "this host has no address of that family, or no free port"
             }
             (Step::Connect, PermissionDenied) => "a firewall or policy on this host forbids it",
             (Step::Greeting, TimedOut) => "the server is frozen, or speaks another protocol",

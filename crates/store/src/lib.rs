@@ -19,6 +19,10 @@
 
 mod client;
 mod error;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzz;
+mod liveness;
 #[doc(hidden)]
 pub mod member;
 mod ranks;

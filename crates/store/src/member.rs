@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use musterpoint_socket::{Endpoint, ToEndpoint};
+use musterpoint_socket::{Endpoint, SocketOptions, ToEndpoint};
 
 use crate::client::link::{Link, Role};
 use crate::error::Cause;
@@ -15,7 +15,7 @@ pub use crate::wire::news::News;
 use crate::wire::news::{Decoder, Step};
 use crate::wire::reply::{Shape, Values};
 use crate::wire::{op, put_field};
-use crate::{ClientBuilder, Error};
+use crate::{ClientBuilder, Error, liveness};
 
 /// Asked of the kernel, which may give less. Most results then arrive in one piece.
 const RECV_BUFFER: usize = 1 << 20;
@@ -35,15 +35,13 @@ impl MemberLink {
         size: usize,
         silence: Duration,
     ) -> Result<Self, Error> {
-        let options = watchful(silence).recv_buffer_size(RECV_BUFFER);
+        let options = SocketOptions::new().recv_buffer_size(RECV_BUFFER);
         builder.connector = builder.connector.socket_options(options);
         let (link, store) = builder.open_ours(endpoint, Role::Client).await?;
-        let addrs = link
-            .stream
-            .tcp()
-            .local_addr()
-            .and_then(|local| Ok((local, link.stream.tcp().peer_addr()?)));
-        let addrs = addrs.map_err(|error| Cause::lost(&store, error))?;
+        let socket = link.stream.tcp();
+        let addrs = liveness::watch(socket, silence)
+            .and_then(|()| Ok((socket.local_addr()?, socket.peer_addr()?)))
+            .map_err(|error| Cause::lost(&store, error))?;
         Ok(Self { link, store, addrs, decoder: Decoder::new(size) })
     }
 

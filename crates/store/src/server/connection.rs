@@ -19,8 +19,9 @@ use musterpoint_transport::Stream;
 use tokio::io::{AsyncReadExt, AsyncWrite};
 
 use super::Shared;
+use crate::liveness;
 use crate::state::{Input, Output, SessionId};
-use crate::wire::group::{Departure, watchful};
+use crate::wire::group::Departure;
 use crate::wire::request::Decoder;
 
 /// The most input that one turn takes in, and so the longest that it holds others up.
@@ -195,7 +196,7 @@ impl Connection {
             progress.map_err(|offence| io::Error::new(io::ErrorKind::InvalidData, offence))?;
 
         if let Some(silence) = progress.silence {
-            watchful(silence).apply(self.stream.tcp())?;
+            liveness::watch(self.stream.tcp(), silence)?;
         }
         held.needed = progress.needed;
         match owned {

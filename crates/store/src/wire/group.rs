@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use musterpoint_socket::internal::Printable;
-use musterpoint_socket::{Keepalive, SocketOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::status::Ranks;
@@ -168,19 +167,6 @@ pub enum Departure {
     Silent,
     #[error("gave up: {}", Printable(.0.as_bytes()))]
     Aborted(String),
-}
-
-/// Makes the kernel end a connection within `silence` of the other host's last packet.
-///
-/// The peer's kernel answers keepalive probes however busy its process is. Sending data restarts
-/// the count, so the two periods that can follow each other get a little under half each.
-pub(crate) fn watchful(silence: Duration) -> SocketOptions {
-    let interval = Duration::from_secs((silence.as_secs() / 15).max(1));
-    let patience = (silence.saturating_sub(2 * interval) / 2).max(Duration::from_secs(1));
-    let probes = (patience.as_secs() / interval.as_secs()).try_into().unwrap_or(u32::MAX);
-    SocketOptions::new()
-        .keepalive(Keepalive::new(interval, interval, probes))
-        .user_timeout(patience)
 }
 
 pub(crate) fn encode(message: &impl Serialize) -> Bytes {
