@@ -1,0 +1,16 @@
+#![no_main]
+
+use musterpoint::Endpoint;
+use musterpoint::acceptor::Cidr;
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    for parsed in [text.parse(), Endpoint::new(text, 80)] {
+        match parsed {
+            Ok(endpoint) => assert_eq!(endpoint.to_string().parse().ok(), Some(endpoint)),
+            Err(error) => assert!(!error.to_string().contains(char::is_control)),
+        }
+    }
+    if let Ok(block) = text.parse::<Cidr>() {
+        assert_eq!(block.to_string().parse().ok(), Some(block));
+    }
+});
