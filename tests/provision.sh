@@ -24,7 +24,10 @@ need_debian() {
 need_python() {
     local environment=$cache/$1
     shift
-    "$environment/bin/python" -m pip --version >/dev/null 2>&1 || python3 -m venv --clear "$environment"
+    if ! "$environment/bin/python" -m pip --version >/dev/null 2>&1; then
+        python3 -c 'import ensurepip' 2>/dev/null || need_debian python3-venv
+        python3 -m venv --clear "$environment"
+    fi
     "$environment/bin/python" -m pip install --quiet "$@"
 }
 
@@ -33,6 +36,10 @@ need_conda() {
     local environment=$cache/$1
     shift
     [ "$(cat "$environment/.packages" 2>/dev/null)" != "$*" ] || return 0
+    if ! command -v micromamba >/dev/null; then
+        echo "installing $* needs micromamba on the PATH" >&2
+        return 1
+    fi
     rm -rf "$environment"
     micromamba create --quiet --yes --prefix "$environment" --channel conda-forge "$@"
     echo "$*" >"$environment/.packages"

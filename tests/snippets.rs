@@ -1,0 +1,6 @@
+//! Compiles the Rust in the README and the manual, as documentation tests.
+
+#![cfg_attr(doctest, doc = include_str!("../README.md"))]
+#![cfg_attr(doctest, doc = include_str!("../docs/connections.md"))]
+#![cfg_attr(doctest, doc = include_str!("../docs/rendezvous.md"))]
+#![cfg_attr(doctest, doc = include_str!("../docs/store.md"))]
