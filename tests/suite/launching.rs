@@ -62,6 +62,7 @@ async fn a_failure_stops_the_rest_and_leaves_no_orphan() {
     assert_says(finished.failure(7), &["rank 1 (pid ", "exited with code 7"]);
 
     assert_says(launch("-n 1", "kill -SEGV $$").finish().await.failure(139), &["SIGSEGV"]);
+    launch("-n 1", "kill -40 $$").finish().await.failure(168);
     let missing = Process::start("musterpoint", &["run", "-n", "2", "--", "/no/such/program"]);
     assert_says(missing.finish().await.failure(1), &["cannot start \"/no/such/program\""]);
 }
@@ -75,6 +76,20 @@ async fn ending_the_launcher_ends_the_job() {
         assert_eq!(run.finish().await.code, code);
         eventually(async || !sleepers.iter().any(|line| is_running(line))).await;
     }
+}
+
+#[tokio::test]
+async fn a_hangup_is_ignored_under_nohup() {
+    let mut nohup = tokio::process::Command::new("nohup");
+    nohup.arg(path_of("musterpoint")).args([
+        "run",
+        "-n",
+        "1",
+        "sh",
+        "-c",
+        "kill -HUP $PPID; echo alive",
+    ]);
+    assert_eq!(Process::spawn(&mut nohup).finish().await.success(), "[0] alive\n");
 }
 
 #[tokio::test]

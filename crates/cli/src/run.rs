@@ -11,8 +11,6 @@ use std::time::Duration;
 
 use musterpoint::Acceptor;
 use musterpoint::store::Server;
-use nix::sys::signal::Signal;
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::family::{Exit, Family};
 use self::output::Output;
@@ -58,14 +56,8 @@ enum Outcome {
 pub(crate) async fn run(args: Args, tls: TlsOptions) -> Result<ExitCode> {
     let (builder, tls_variables) = (Server::builder().security(tls.security()?), tls.variables()?);
     os::raise_descriptor_limit();
-    // The processes are in groups of their own, so the terminal's signals reach only this one.
-    let (stop, mut hangup) = (os::stop_signal()?, signal(SignalKind::hangup())?);
-    let mut stop = pin!(async {
-        tokio::select! {
-            number = stop => number,
-            _ = hangup.recv() => Signal::SIGHUP as i32,
-        }
-    });
+    // SIGHUP is left as it was, so that `nohup` works. If it ends us, the watchdog ends the job.
+    let mut stop = pin!(os::stop_signal()?);
     let (mut family, mut output) = (Family::new()?, Output::start());
 
     let mut attempt = 0;

@@ -4,14 +4,14 @@
 //! its group is still found, because this process adopts it once its parent is gone.
 
 use std::collections::{HashMap, HashSet};
-use std::os::unix::process::CommandExt;
-use std::process::{ChildStderr, ChildStdout, Command};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{ChildStderr, ChildStdout, Command, ExitStatus};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use nix::sys::signal::{Signal, kill, killpg};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
+use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::watchdog::Watchdog;
@@ -35,7 +35,7 @@ pub(super) struct Family {
 pub(super) struct Exit {
     rank: usize,
     pid: Pid,
-    status: Result<i32, Signal>,
+    status: ExitStatus,
 }
 
 impl Family {
@@ -107,14 +107,12 @@ impl Family {
     /// Collects every child that has ended, and gives the first rank among them that failed.
     fn reap(&mut self) -> Option<Exit> {
         let mut failure = None;
-        loop {
-            let (pid, status) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                Ok(WaitStatus::Exited(pid, code)) => (pid, Ok(code)),
-                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, Err(signal)),
-                _ => break,
-            };
+        // nix's `waitpid` loses a child that a real-time signal has ended.
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            let (pid, status) =
+                (Pid::from_raw(pid.as_raw_pid()), ExitStatus::from_raw(status.as_raw()));
             self.others.remove(&pid);
-            if let Some(rank) = self.ranks.remove(&pid).filter(|_| status != Ok(0)) {
+            if let Some(rank) = self.ranks.remove(&pid).filter(|_| !status.success()) {
                 failure.get_or_insert(Exit { rank, pid, status });
             }
         }
@@ -142,16 +140,16 @@ fn children() -> impl Iterator<Item = Pid> {
 impl Exit {
     /// As a shell reports it.
     pub(super) fn code(&self) -> i32 {
-        self.status.unwrap_or_else(|signal| 128 + signal as i32)
+        self.status.code().unwrap_or_else(|| 128 + self.status.signal().unwrap_or(0))
     }
 }
 
 impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rank {} (pid {}) ", self.rank, self.pid)?;
-        match self.status {
-            Ok(code) => write!(f, "exited with code {code}"),
-            Err(signal) => write!(f, "was killed by {signal}"),
+        match self.status.code() {
+            Some(code) => write!(f, "exited with code {code}"),
+            None => write!(f, "was killed by {}", self.status),
         }
     }
 }
