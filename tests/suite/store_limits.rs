@@ -110,6 +110,23 @@ async fn a_client_that_does_not_read_is_held_back_and_loses_nothing() {
 }
 
 #[tokio::test]
+async fn old_values_count_for_as_long_as_an_unread_reply_holds_them() {
+    let server = serve(Server::builder().max_memory(3 << 20)).await;
+    let (store, value) = (Client::connect(server.local_addr()).await.unwrap(), vec![7; 2 << 20]);
+    store.set("k", &value).await.unwrap();
+    let [mut greedy] = Raw::several(&server).await;
+    greedy.0.write_all(&list(10, 100, &["/k"; 100])).await.unwrap();
+    greedy.0.read_u8().await.unwrap();
+
+    assert_says(store.set("k", &value).await.unwrap_err(), &["memory limit"]);
+    assert_says(store.append("k", "+").await.unwrap_err(), &["memory limit"]);
+    store.delete("k").await.unwrap();
+    assert_eq!(server.totals().memory_bytes, value.len());
+    drop(greedy);
+    eventually(async || store.set("k", &value).await.is_ok()).await;
+}
+
+#[tokio::test]
 async fn a_busy_client_starves_nobody() {
     let server = serve(Server::builder()).await;
     let [mut busy, mut other] = Raw::several(&server).await;

@@ -5,6 +5,7 @@ mod groups;
 mod keyspace;
 mod output;
 mod repeats;
+mod retired;
 mod session;
 mod survey;
 mod waits;
@@ -138,6 +139,7 @@ impl State {
         out: &mut Output,
         now: Instant,
     ) -> Result<Progress, Offence> {
+        self.keyspace.retired.sweep_some();
         let mut progress = Progress { consumed: 0, needed: None, silence: None };
         loop {
             if !out.is_full() {

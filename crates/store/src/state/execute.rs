@@ -102,6 +102,7 @@ impl State {
                 answer.out.put_integer(self.keyspace.queue_len(key) as i64);
                 if let Some(item) = self.keyspace.pop(key) {
                     answer.out.put_value(Some(&item));
+                    self.keyspace.retired.add(item);
                 }
             }
             Request::DeleteKey { key } => {
@@ -110,7 +111,7 @@ impl State {
             }
 
             Request::Get { key } => self.keyspace.read(key, |value| answer.out.put_value(value)),
-            Request::MultiGet { keys } => match self.repeats.reply_to(keys, &self.keyspace) {
+            Request::MultiGet { keys } => match self.repeats.reply_to(keys, &mut self.keyspace) {
                 Some(reply) => answer.out.put_shared(reply),
                 None => keys
                     .for_each(|key| self.keyspace.read(key, |value| answer.out.put_value(value))),

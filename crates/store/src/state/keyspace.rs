@@ -6,6 +6,7 @@ use bytes::{Bytes, BytesMut};
 use hashbrown::{DefaultHashBuilder, HashMap};
 use indexmap::IndexMap;
 
+use super::retired::Retired;
 use crate::wire::Refusal;
 
 /// What an entry costs beyond its key and value: a table slot and two allocation headers.
@@ -24,6 +25,16 @@ impl Value {
         if let Self::Bytes(bytes) = self { bytes.len() } else { 0 }
     }
 
+    fn freed_by_dropping(&self) -> usize {
+        if matches!(self, Self::Bytes(bytes) if bytes.is_unique()) { self.cost() } else { 0 }
+    }
+
+    fn retire(self, retired: &mut Retired) {
+        if let Self::Bytes(bytes) = self {
+            retired.add(bytes);
+        }
+    }
+
     fn into_bytes(self) -> Bytes {
         match self {
             Self::Bytes(bytes) => bytes,
@@ -40,13 +51,14 @@ pub(super) struct Keyspace {
     /// No queue in here is empty.
     queues: HashMap<Box<[u8]>, VecDeque<Bytes>>,
     cost: usize,
+    pub(super) retired: Retired,
     /// Changes whenever a value may have.
     version: u64,
 }
 
 impl Keyspace {
     pub(super) fn cost(&self) -> usize {
-        self.cost
+        self.cost + self.retired.cost()
     }
 
     pub(super) fn version(&self) -> u64 {
@@ -79,7 +91,7 @@ impl Keyspace {
     /// How much setting `key` to `len` bytes would add.
     pub(super) fn growth(&self, key: &[u8], len: usize) -> usize {
         match self.values.get(key) {
-            Some(old) => len.saturating_sub(old.cost()),
+            Some(old) => len.saturating_sub(old.freed_by_dropping()),
             None => ENTRY_COST + key.len() + len,
         }
     }
@@ -94,9 +106,16 @@ impl Keyspace {
             return self.set(key, Bytes::copy_from_slice(more), room);
         };
         let digits = if let Value::Counter(count) = value { count.to_string().len() } else { 0 };
-        self.cost += fit(digits + more.len(), room)?;
-        // This copies only if a reply still holds the old value.
-        let mut bytes = BytesMut::from(std::mem::replace(value, Value::Counter(0)).into_bytes());
+        // A value that a reply still holds has to be copied, and then exists twice.
+        let is_shared = matches!(value, Value::Bytes(bytes) if !bytes.is_unique());
+        fit(digits + more.len() + if is_shared { value.cost() } else { 0 }, room)?;
+        self.cost += digits + more.len();
+        let old = std::mem::replace(value, Value::Counter(0)).into_bytes();
+        let mut bytes = old.try_into_mut().unwrap_or_else(|shared| {
+            let copy = BytesMut::from(&shared[..]);
+            self.retired.add(shared);
+            copy
+        });
         bytes.extend_from_slice(more);
         *value = Value::Bytes(bytes.freeze());
         Ok(())
@@ -122,6 +141,7 @@ impl Keyspace {
         self.version += 1;
         let Some(old) = self.values.swap_remove(key) else { return false };
         self.cost -= ENTRY_COST + key.len() + old.cost();
+        old.retire(&mut self.retired);
         true
     }
 
@@ -152,9 +172,9 @@ impl Keyspace {
     fn put(&mut self, key: &[u8], value: Value, room: usize) -> Result<(), Refusal> {
         self.version += 1;
         if let Some(old) = self.values.get_mut(key) {
-            fit(value.cost().saturating_sub(old.cost()), room)?;
+            fit(value.cost().saturating_sub(old.freed_by_dropping()), room)?;
             self.cost = self.cost - old.cost() + value.cost();
-            *old = value;
+            std::mem::replace(old, value).retire(&mut self.retired);
         } else {
             self.cost += fit(ENTRY_COST + key.len() + value.cost(), room)?;
             self.values.insert(key.into(), value);

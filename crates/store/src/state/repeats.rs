@@ -32,13 +32,16 @@ enum Reply {
 
 impl Repeats {
     /// The whole reply, if the same keys were just asked for and nothing has been written since.
-    pub(super) fn reply_to(&mut self, keys: Fields<'_>, keyspace: &Keyspace) -> Option<Bytes> {
+    pub(super) fn reply_to(&mut self, keys: Fields<'_>, keyspace: &mut Keyspace) -> Option<Bytes> {
         if !WORTH_KEEPING.contains(&keys.0.len()) {
             return None;
         }
         if self.version != keyspace.version() || self.keys != keys.0 {
             keys.0.clone_into(&mut self.keys);
-            (self.version, self.reply) = (keyspace.version(), Reply::Unbuilt);
+            self.version = keyspace.version();
+            if let Reply::Built(old) = std::mem::take(&mut self.reply) {
+                keyspace.retired.add(old);
+            }
             return None;
         }
         if let Reply::Unbuilt = self.reply {

@@ -12,7 +12,8 @@ const KEY_LEN_SHOWN: usize = 256;
 const WAITS_SHOWN: usize = 128 << 10;
 
 impl State {
-    pub(crate) fn totals(&self, now: Instant) -> Totals {
+    pub(crate) fn totals(&mut self, now: Instant) -> Totals {
+        self.keyspace.retired.sweep(usize::MAX);
         Totals {
             uptime_seconds: (now - self.started).as_secs(),
             clients: self.clients,
@@ -27,7 +28,8 @@ impl State {
         }
     }
 
-    pub(crate) fn status(&self, now: Instant) -> Status {
+    pub(crate) fn status(&mut self, now: Instant) -> Status {
+        let totals = self.totals(now);
         let waits =
             self.waits.survey(KEYS_SHOWN).take(WAITS_SHOWN).filter_map(|(wait, mut keys)| {
                 let session = &self.sessions[wait.session?.0 as usize];
@@ -46,11 +48,7 @@ impl State {
                     keys: keys.into_iter().map(show_key).collect(),
                 })
             });
-        Status {
-            totals: self.totals(now),
-            groups: self.groups.describe(now),
-            waits: waits.collect(),
-        }
+        Status { totals, groups: self.groups.describe(now), waits: waits.collect() }
     }
 }
 
