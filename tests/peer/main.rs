@@ -23,7 +23,7 @@ enum Role {
     /// Uses every operation of the store's client and checks the results
     Tour { endpoint: String },
     /// Arrives at a store's barrier under the prefix `p`
-    MeetPrefixed { endpoint: String, key: String, size: u32 },
+    MeetPrefixed { endpoint: String, key: String, size: usize },
     /// Makes a connection request and prints the answer
     Call { endpoint: String, data: String },
     /// Prints one connection request and answers it

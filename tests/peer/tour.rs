@@ -12,7 +12,7 @@ pub(crate) async fn tour(endpoint: &str) -> crate::Result {
         .connect(endpoint)
         .await?;
     let store = root.with_prefix("tour");
-    let workers = u32::try_from(store.register_worker().await?)?;
+    let workers = store.register_worker().await?;
     let (hasty, before) = (store.with_timeout(Duration::from_millis(300)), store.num_keys().await?);
     store.ping().await?;
 
@@ -58,6 +58,6 @@ pub(crate) async fn tour(endpoint: &str) -> crate::Result {
     Ok(())
 }
 
-pub(crate) async fn meet_prefixed(endpoint: &str, key: &str, size: u32) -> crate::Result {
+pub(crate) async fn meet_prefixed(endpoint: &str, key: &str, size: usize) -> crate::Result {
     Ok(Client::connect(endpoint).await?.with_prefix("p").barrier(key, size).await?)
 }

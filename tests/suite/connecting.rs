@@ -94,7 +94,7 @@ async fn a_timeout_gives_the_last_result_of_every_address() {
 async fn a_socket_that_connects_to_itself_is_dropped_and_frees_the_port() {
     // No other test uses this address, so its ports stay free.
     let addr = std::net::TcpListener::bind("127.0.0.77:0").unwrap().local_addr().unwrap();
-    let connector = Connector::new().local_addr(addr).retry(Retry::never());
+    let connector = Connector::new().bind_to(addr).retry(Retry::never());
     assert_says(connector.connect(addr).await.unwrap_err(), &["connected to itself"]);
     Acceptor::builder().reuse_address(false).bind(addr).await.unwrap();
 }
@@ -104,7 +104,7 @@ async fn a_socket_that_connects_to_itself_is_dropped_and_frees_the_port() {
 async fn the_local_address_is_the_source() {
     let (acceptor, addr) = listen().await;
     let local = SocketAddr::from(([127, 0, 0, 9], 0));
-    let _stream = Connector::new().local_addr(local).connect(addr).await.unwrap();
+    let _stream = Connector::new().bind_to(local).connect(addr).await.unwrap();
     assert_eq!(acceptor.accept().await.unwrap().1.ip(), local.ip());
 }
 
@@ -177,7 +177,7 @@ async fn impossible_settings_are_refused() {
         Connector::new().retry(Retry::fixed(ms(0))),
         Connector::new().retry(Retry::exponential(ms(2), ms(1))),
         Connector::new().attempt_timeout(ms(0)),
-        Connector::new().family(Family::Ipv6Only).local_addr(([127, 0, 0, 1], 0).into()),
+        Connector::new().family(Family::Ipv6Only).bind_to(([127, 0, 0, 1], 0).into()),
     ] {
         let error = connector.connect("127.0.0.1:1").await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidSettings);

@@ -289,3 +289,21 @@ async fn a_member_that_cannot_be_reached_is_named_to_everyone() {
         assert_says(result.unwrap_err(), &["cannot reach rank 0", &closed.to_string()]);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[cfg(target_os = "linux")]
+async fn a_host_can_retry_after_the_others_have_already_rejoined() {
+    let addr = std::net::TcpListener::bind("127.0.0.82:0").unwrap().local_addr().unwrap();
+    let member = || Group::builder("job", 2);
+    let (mut host, guest) = tokio::try_join!(member().host(addr), member().join(addr)).unwrap();
+    drop(guest);
+    host.barrier().await.unwrap_err();
+    let rejoining = tokio::spawn(member().join(addr));
+    let observer = musterpoint::store::Client::builder();
+    eventually(async || observer.status(addr).await.unwrap().totals.groups == 1).await;
+    drop(host);
+
+    let host = soon(member().host(addr)).await.unwrap();
+    tokio::try_join!(host.leave(), rejoining.await.unwrap().unwrap().leave()).unwrap();
+    musterpoint::Acceptor::bind(addr).await.unwrap();
+}

@@ -1,6 +1,6 @@
 use futures::StreamExt;
 use musterpoint::acceptor::FailureKind;
-use musterpoint::handshake::{self, Builder, ErrorKind, Event, Listener, MAX_DATA_LEN};
+use musterpoint::handshake::{self, ErrorKind, Event, Listener, ListenerBuilder, MAX_DATA_LEN};
 use musterpoint::{Connector, connect};
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -13,7 +13,7 @@ fn message(kind: u8, data: &[u8]) -> Vec<u8> {
     [&[3, kind][..], &(data.len() as u16).to_be_bytes(), &[0; 20], &mark, data].concat()
 }
 
-async fn start(builder: Builder) -> Listener {
+async fn start(builder: ListenerBuilder) -> Listener {
     builder.listen(listen().await.0)
 }
 

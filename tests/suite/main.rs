@@ -1,5 +1,8 @@
 //! Tests of the public API and the programs, over real sockets on loopback.
 
+// Some tests need Linux, and their helpers go unused elsewhere.
+#![cfg_attr(not(target_os = "linux"), allow(unused))]
+
 mod accepting;
 mod addresses;
 mod command;

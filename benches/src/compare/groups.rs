@@ -19,7 +19,7 @@ async fn form(store: SocketAddr, size: usize) -> Vec<Group> {
         {
             tokio::task::yield_now().await;
         }
-        let connector = Connector::new().local_addr(source(rank));
+        let connector = Connector::new().bind_to(source(rank));
         joins.spawn(Group::builder("job", size).rank(rank).connector(connector).join(store));
     }
     joins.join_all().await.into_iter().map(Result::unwrap).collect()

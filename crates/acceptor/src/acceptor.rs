@@ -9,7 +9,7 @@ use musterpoint_socket::{SocketOptions, ToEndpoint};
 use socket2::Socket;
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::{Builder, Error};
+use crate::{AcceptorBuilder, Error};
 
 /// Nothing signals that a descriptor is free again, so accepting is retried this often.
 const EXHAUSTED_PAUSE: Duration = Duration::from_millis(25);
@@ -27,7 +27,7 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    /// Listens on `endpoint` with the defaults. See [`Builder::bind`].
+    /// Listens on `endpoint` with the defaults. See [`AcceptorBuilder::bind`].
     ///
     /// # Cancel safety
     ///
@@ -37,8 +37,8 @@ impl Acceptor {
     }
 
     /// Settings for binding, and the way to adopt an inherited socket.
-    pub fn builder() -> Builder {
-        Builder::default()
+    pub fn builder() -> AcceptorBuilder {
+        AcceptorBuilder::default()
     }
 
     /// The first address that was bound, with its real port.

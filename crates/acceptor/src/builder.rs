@@ -16,13 +16,13 @@ use crate::{Acceptor, Error, adopt};
 /// Settings for an [`Acceptor`].
 #[derive(Clone)]
 #[must_use]
-pub struct Builder {
+pub struct AcceptorBuilder {
     binder: Binder,
     resolver: Arc<dyn Resolver>,
     lookup_timeout: Duration,
 }
 
-impl Default for Builder {
+impl Default for AcceptorBuilder {
     fn default() -> Self {
         Self {
             binder: Binder {
@@ -37,7 +37,7 @@ impl Default for Builder {
     }
 }
 
-impl Builder {
+impl AcceptorBuilder {
     /// Which IP versions to listen on, and which is reported first.
     pub fn family(mut self, family: Family) -> Self {
         self.binder.family = family;
@@ -122,8 +122,8 @@ impl Builder {
     }
 }
 
-impl fmt::Debug for Builder {
+impl fmt::Debug for AcceptorBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder").field("binder", &self.binder).finish_non_exhaustive()
+        f.debug_struct("AcceptorBuilder").field("binder", &self.binder).finish_non_exhaustive()
     }
 }

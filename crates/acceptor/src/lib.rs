@@ -23,7 +23,7 @@ mod failure;
 mod server;
 
 pub use acceptor::Acceptor;
-pub use builder::Builder;
+pub use builder::AcceptorBuilder;
 pub use cidr::{Cidr, CidrError};
 pub use error::{Error, ErrorKind};
 pub use failure::{Failure, FailureKind};

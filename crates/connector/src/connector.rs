@@ -85,7 +85,7 @@ impl Connector {
     }
 
     /// Connects from this address, and so only to its family. Port 0 means any port.
-    pub fn local_addr(mut self, addr: SocketAddr) -> Self {
+    pub fn bind_to(mut self, addr: SocketAddr) -> Self {
         self.local_addr = Some(addr);
         self
     }

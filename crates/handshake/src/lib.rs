@@ -28,7 +28,9 @@ mod wire;
 
 pub use caller::{connect, connect_over, connect_using};
 pub use error::{Error, ErrorKind};
-pub use listener::{Builder, Event, Listener};
+pub use listener::{Event, Listener, ListenerBuilder};
+pub use musterpoint_acceptor::{Acceptor, Cidr, Failure, FailureKind};
+pub use musterpoint_connector::{Connector, Endpoint, ToEndpoint};
 pub use request::Request;
 pub use wire::MAX_DATA_LEN;
 

@@ -51,8 +51,8 @@ impl Listener {
     }
 
     /// Settings for a listener.
-    pub fn builder() -> Builder {
-        Builder::default()
+    pub fn builder() -> ListenerBuilder {
+        ListenerBuilder::default()
     }
 }
 
@@ -126,14 +126,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Stream for Listener<S> {
 /// Settings for a [`Listener`].
 #[derive(Debug, Clone)]
 #[must_use]
-pub struct Builder {
+pub struct ListenerBuilder {
     allowed: Option<Vec<Cidr>>,
     max_pending: usize,
     greeting_timeout: Duration,
     answer_timeout: Duration,
 }
 
-impl Default for Builder {
+impl Default for ListenerBuilder {
     fn default() -> Self {
         Self {
             allowed: None,
@@ -144,7 +144,7 @@ impl Default for Builder {
     }
 }
 
-impl Builder {
+impl ListenerBuilder {
     /// Admits only peers in these blocks and those of earlier calls. An empty list admits nobody.
     pub fn allow(mut self, blocks: impl IntoIterator<Item = Cidr>) -> Self {
         self.allowed.get_or_insert_default().extend(blocks);

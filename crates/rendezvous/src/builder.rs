@@ -74,7 +74,8 @@ impl GroupBuilder {
         Self { silence, ..self }
     }
 
-    /// How to connect to the store and to other members. Its own timeout is not used.
+    /// How to connect to the store and to other members. Its own timeout is not used, and its
+    /// socket options apply only to links that this member dials.
     pub fn connector(self, connector: Connector) -> Self {
         Self { connector, ..self }
     }
@@ -117,6 +118,8 @@ impl GroupBuilder {
     /// The store stays for the others until they have gone too, so end with [`Group::leave`].
     /// Dropping the group instead blocks for up to a second, to let their last results out.
     ///
+    /// If this process still hosts a store at `endpoint`, that one is used, with its settings.
+    ///
     /// # Cancel safety
     ///
     /// As for [`join`](Self::join). Dropping the future blocks as dropping the group does.
@@ -138,10 +141,10 @@ impl GroupBuilder {
         let endpoint = self.validate(endpoint).map_err(|cause| context.error(cause))?;
         let store =
             if self.security.is_tls() { store.security(self.security.clone()) } else { store };
-        let (host, addr) = Host::start(endpoint, store)
+        let host = Host::start(endpoint, store)
             .await
             .map_err(|error| context.error(Cause::Listen(error)))?;
-        match self.enter(addr.into(), true, deadline).await {
+        match self.enter(host.addr().into(), true, deadline).await {
             Ok(group) => Ok(group.hosting(host)),
             Err(cause) => {
                 host.release(deadline_in(LINGER)).await;

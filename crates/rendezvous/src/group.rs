@@ -120,7 +120,8 @@ impl Group {
 
     /// Leaves after the last collective, which fails nobody.
     ///
-    /// The member that hosts the store then waits, up to its timeout, until the others have gone.
+    /// The member that hosts the store then waits, up to its timeout, until the others have gone,
+    /// and every other client of that store too.
     ///
     /// # Cancel safety
     ///

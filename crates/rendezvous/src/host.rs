@@ -1,65 +1,104 @@
-//! A store that runs inside a member's process.
+//! Stores that run inside a member's process.
+//!
+//! Each has a thread to itself, so that the others are served however busy that member is. It runs
+//! until nobody here holds it and its last client has gone. Until then, hosting the same endpoint
+//! again reuses it, since members that retry after a failure may have joined it already.
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::mpsc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, thread};
 
 use musterpoint_acceptor::{Acceptor, Endpoint};
+use musterpoint_socket::internal::lock;
 use musterpoint_store::ServerBuilder;
-use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, sleep};
 
 /// How long the others get to hear their last result, or why there is none.
 pub(crate) const LINGER: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(10);
 
-/// The store has a thread to itself, so that the others are served however busy this member is.
-/// Once it is released, it runs on until its last client has gone.
+static RUNNING: Mutex<Vec<Arc<Store>>> = Mutex::new(Vec::new());
+
+#[derive(Debug)]
+struct Store {
+    endpoint: Endpoint,
+    addr: SocketAddr,
+    stage: Mutex<Stage>,
+    released: Notify,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Held(usize),
+    Stopping,
+    Stopped,
+}
+
+/// One member's hold on a store.
 #[derive(Debug)]
 pub(crate) struct Host {
-    held: Option<oneshot::Sender<Infallible>>,
-    stopped: oneshot::Receiver<Infallible>,
-    /// The same signal for `drop`, which cannot await.
-    stopped_blocking: std::sync::Mutex<mpsc::Receiver<Infallible>>,
+    store: Arc<Store>,
+    is_held: bool,
 }
 
 impl Host {
-    /// Gives the address that the store listens on.
-    pub(crate) async fn start(
-        endpoint: Endpoint,
-        builder: ServerBuilder,
-    ) -> io::Result<(Self, SocketAddr)> {
-        let (held, released) = oneshot::channel();
-        let (report, bound) = oneshot::channel();
-        let (running, stopped) = oneshot::channel();
-        let (running_blocking, stopped_blocking) = mpsc::channel();
+    pub(crate) async fn start(endpoint: Endpoint, builder: ServerBuilder) -> io::Result<Self> {
+        let is_reusable = |store: &&Arc<Store>| {
+            store.endpoint == endpoint && store.addr.port() == endpoint.port()
+        };
+        while let Some(store) = { lock(&RUNNING).iter().find(is_reusable).cloned() } {
+            if let Stage::Held(holders) = &mut *lock(&store.stage) {
+                *holders += 1;
+                return Ok(Self { store: Arc::clone(&store), is_held: true });
+            }
+            sleep(POLL).await;
+        }
+        let (report, started) = oneshot::channel();
         thread::Builder::new().name("musterpoint-store".into()).spawn(move || {
-            let _signals = (running, running_blocking);
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-                Ok(runtime) => runtime.block_on(serve(endpoint, builder, report, released)),
+                Ok(runtime) => runtime.block_on(serve(endpoint, builder, report)),
                 Err(error) => _ = report.send(Err(error)),
             }
         })?;
-        let addr = bound.await.map_err(io::Error::other)??;
-        Ok((Self { held: Some(held), stopped, stopped_blocking: stopped_blocking.into() }, addr))
+        started.await.map_err(io::Error::other)?
     }
 
-    /// Whether the store's last client had gone by `deadline`.
+    pub(crate) fn addr(&self) -> SocketAddr {
+        self.store.addr
+    }
+
+    /// Whether, by `deadline`, the store's clients no longer depend on this member.
     pub(crate) async fn release(mut self, deadline: Instant) -> bool {
-        self.held = None;
-        timeout_at(deadline, &mut self.stopped).await.is_ok()
+        self.let_go();
+        while self.is_needed() && Instant::now() < deadline {
+            sleep(POLL).await;
+        }
+        !self.is_needed()
+    }
+
+    /// Whether it was held until now.
+    fn let_go(&mut self) -> bool {
+        let was_held = std::mem::take(&mut self.is_held);
+        if was_held && let Stage::Held(holders) = &mut *lock(&self.store.stage) {
+            *holders -= 1;
+            self.store.released.notify_one();
+        }
+        was_held
+    }
+
+    fn is_needed(&self) -> bool {
+        matches!(*lock(&self.store.stage), Stage::Held(0) | Stage::Stopping)
     }
 }
 
 impl Drop for Host {
     /// The process is probably about to exit, perhaps with the others' last results still unsent.
     fn drop(&mut self) {
-        if self.held.take().is_some()
-            && let Ok(stopped) = self.stopped_blocking.get_mut()
-        {
-            _ = stopped.recv_timeout(LINGER);
+        let (was_held, started) = (self.let_go(), std::time::Instant::now());
+        while was_held && self.is_needed() && started.elapsed() < LINGER {
+            thread::sleep(POLL);
         }
     }
 }
@@ -67,17 +106,36 @@ impl Drop for Host {
 async fn serve(
     endpoint: Endpoint,
     builder: ServerBuilder,
-    report: oneshot::Sender<io::Result<SocketAddr>>,
-    released: oneshot::Receiver<Infallible>,
+    report: oneshot::Sender<io::Result<Host>>,
 ) {
-    let server = match Acceptor::bind(endpoint).await {
+    let server = match Acceptor::bind(&endpoint).await {
         Ok(acceptor) => builder.listen(acceptor),
         Err(error) => return drop(report.send(Err(error.into()))),
     };
-    _ = report.send(Ok(server.local_addr()));
-    _ = released.await;
-    while server.totals().clients > 0 {
-        sleep(POLL).await;
+    let (addr, stage) = (server.local_addr(), Mutex::new(Stage::Held(1)));
+    let store = Arc::new(Store { endpoint, addr, stage, released: Notify::new() });
+    lock(&RUNNING).push(Arc::clone(&store));
+    if let Err(Ok(mut unwanted)) =
+        report.send(Ok(Host { store: Arc::clone(&store), is_held: true }))
+    {
+        unwanted.let_go();
+    }
+
+    loop {
+        let stage = {
+            let mut stage = lock(&store.stage);
+            if *stage == Stage::Held(0) && server.totals().clients == 0 {
+                *stage = Stage::Stopping;
+            }
+            *stage
+        };
+        match stage {
+            Stage::Held(0) => sleep(POLL).await,
+            Stage::Held(_) => store.released.notified().await,
+            Stage::Stopping | Stage::Stopped => break,
+        }
     }
     server.shutdown().await;
+    lock(&RUNNING).retain(|other| !Arc::ptr_eq(other, &store));
+    *lock(&store.stage) = Stage::Stopped;
 }

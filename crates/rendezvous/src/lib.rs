@@ -26,6 +26,7 @@ mod topology;
 pub use builder::GroupBuilder;
 pub use error::{Error, ErrorKind};
 pub use group::Group;
+pub use musterpoint_store::{Connector, Endpoint, ServerBuilder, ToEndpoint};
 #[doc(inline)]
 pub use musterpoint_store::{
     member::{Attendance, Gathered},

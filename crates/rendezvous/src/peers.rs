@@ -75,7 +75,10 @@ impl Peers {
         let advertised = match settings.advertised {
             Some(endpoint) if endpoint.port() != 0 => endpoint,
             Some(endpoint) => endpoint.with_port(bound.port()),
-            None if bound.ip().is_unspecified() => SocketAddr::new(local.ip(), bound.port()).into(),
+            // Left unspecified by a member on the store's host, for each dialer to fill in.
+            None if bound.ip().is_unspecified() && !local.ip().is_loopback() => {
+                SocketAddr::new(local.ip(), bound.port()).into()
+            }
             None => bound.into(),
         };
         let pass =
@@ -124,7 +127,7 @@ struct Dialer {
 impl Dialer {
     async fn dial(&self, rank: usize, deadline: Instant) -> io::Result<Link> {
         let mut endpoint: Endpoint = String::from_utf8_lossy(&self.addresses[rank]).parse()?;
-        if endpoint.socket_addr().is_some_and(|addr| addr.ip().is_loopback())
+        if endpoint.socket_addr().is_some_and(|addr| addr.ip().is_unspecified())
             && !self.store_ip.is_loopback()
         {
             endpoint = SocketAddr::new(self.store_ip, endpoint.port()).into();

@@ -22,7 +22,8 @@ pub enum ErrorKind {
     Connect,
     /// The deadline passed. A write may still be applied, once at most.
     TimedOut,
-    /// The connection is lost, and this client with it. A write may have been applied, once at most.
+    /// A connection is lost. A write may have been applied, once at most. Unless only a wait's own
+    /// connection broke, which [`ping`](crate::Client::ping) can tell, every later call fails too.
     Disconnected,
     /// The request is over one of the server's limits, and was not sent.
     TooLarge,

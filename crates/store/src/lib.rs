@@ -34,5 +34,7 @@ mod wire;
 pub use bytes::Bytes;
 pub use client::{Client, ClientBuilder};
 pub use error::{Error, ErrorKind};
+pub use musterpoint_acceptor::{Acceptor, Cidr};
+pub use musterpoint_connector::{Connector, Endpoint, ToEndpoint};
 pub use musterpoint_transport::Security;
 pub use server::{Server, ServerBuilder};

@@ -16,7 +16,7 @@ impl Ranks {
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.ranges().all(|range| range.is_empty())
     }
 
     /// The ranks as ascending ranges.

@@ -159,6 +159,8 @@ impl ServerBuilder {
     }
 
     /// The most that unfinished requests and unread replies hold together. The default is 4 GiB.
+    ///
+    /// A connection that takes the sum past this is closed, even one of our own client's.
     pub fn max_buffered(self, max_buffered: usize) -> Self {
         Self { max_buffered, ..self }
     }

@@ -16,6 +16,9 @@ const RECHECK: Duration = Duration::from_secs(1);
 /// A key with the queue's name ends every wait at once, which must not become a busy loop.
 const AFTER_FALSE_ALARM: Duration = Duration::from_millis(10);
 
+/// Give a queue a name that no key has. As in PyTorch, a queue that holds something counts as a
+/// present key with an empty value, and a push ends one wait on that name.
+///
 /// Each of these is [cancel safe and has a deadline](Self#deadlines-and-cancel-safety).
 impl Client {
     /// Adds `item` to the back of `queue`.

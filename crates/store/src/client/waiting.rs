@@ -15,7 +15,7 @@ use super::keys::owned;
 use super::link::{Link, Role};
 use crate::error::{Awaited, Cause, Error};
 use crate::wire::reply::{Shape, invalid};
-use crate::wire::{NO, Refusal, YES, op};
+use crate::wire::{NO, REFUSED, Refusal, YES, op};
 
 /// How long after its deadline a call may spend on learning what was missing.
 pub(super) const GRACE: Duration = Duration::from_millis(100);
@@ -42,9 +42,9 @@ impl Client {
     /// Waits until `size` callers have arrived at `key`. A key serves for one barrier only.
     ///
     /// Our server withdraws the arrival of a call that is cancelled or times out. PyTorch's goes on
-    /// counting it.
-    pub async fn barrier(&self, key: impl AsRef<[u8]>, size: u32) -> Result<(), Error> {
-        let (key, size, deadline) = (key.as_ref(), i64::from(size), self.deadline());
+    /// counting it, and so does ours once a PyTorch `PrefixStore` client has arrived after it.
+    pub async fn barrier(&self, key: impl AsRef<[u8]>, size: usize) -> Result<(), Error> {
+        let (key, size, deadline) = (key.as_ref(), on_the_wire(size), self.deadline());
         // `PrefixStore` builds its barrier from two keys, and a client of ours must meet it there.
         let is_prefixed = self.prefix.len() > 1;
         let counter = if is_prefixed { [key, b"/num_members"].concat() } else { key.to_vec() };
@@ -52,6 +52,7 @@ impl Client {
         request.extend(size.to_le_bytes());
 
         let mut is_released = self.park(request, deadline).await?;
+        let is_withdrawn = !is_released && self.shared.extensions.is_some();
         if is_released && is_prefixed {
             let done = [key, b"/last_member"].concat();
             if self.until(deadline + GRACE, self.count(&counter)).await? >= size {
@@ -64,23 +65,21 @@ impl Client {
         if is_released {
             return Ok(());
         }
-        // Our server has taken this arrival out of the count again.
-        let own = i64::from(self.shared.extensions.is_some());
         let others = self.until(deadline + GRACE, self.count(&counter)).await.ok();
-        let arrived = others.map(|others| others.saturating_add(own));
+        let arrived = others.map(|others| others.saturating_add(is_withdrawn.into()));
         let at = format!("the barrier \"{}\"", Printable(key));
         Err(self.waited_for(Awaited::Arrivals { at, arrived, size }).into())
     }
 
     /// Counts this process as a worker, as a PyTorch client with a `world_size` does when it
     /// connects, and gives the count so far.
-    pub async fn register_worker(&self) -> Result<i64, Error> {
-        self.without_slash().add(WORKER_COUNT, 1).await
+    pub async fn register_worker(&self) -> Result<usize, Error> {
+        Ok(self.without_slash().add(WORKER_COUNT, 1).await?.try_into().unwrap_or(0))
     }
 
     /// Waits until `world_size` workers have registered, as the host of a PyTorch store does.
-    pub async fn wait_for_workers(&self, world_size: u32) -> Result<(), Error> {
-        let (store, size, mut arrived) = (self.without_slash(), i64::from(world_size), None);
+    pub async fn wait_for_workers(&self, world_size: usize) -> Result<(), Error> {
+        let (store, size, mut arrived) = (self.without_slash(), on_the_wire(world_size), None);
         let polling = async {
             while *arrived.insert(store.count(WORKER_COUNT).await?) < size {
                 sleep(WORKER_POLL).await;
@@ -170,6 +169,10 @@ impl Client {
     }
 }
 
+fn on_the_wire(size: usize) -> i64 {
+    size.try_into().unwrap_or(i64::MAX)
+}
+
 /// Parks `request`, and cancels it at the deadline. The release may win that race.
 async fn exchange(
     link: &mut Link,
@@ -186,6 +189,10 @@ async fn exchange(
     let is_released = match link.read_byte().await? {
         NO => false,
         YES => link.read_byte().await? == NO,
+        REFUSED => {
+            let refusal = link.read_byte().await?.into();
+            return link.read_byte().await.map(|_| Err(refusal));
+        }
         other => return Err(invalid(format!("unexpected reply code {other}"))),
     };
     Ok(Ok(is_released))
