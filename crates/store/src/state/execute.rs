@@ -26,7 +26,7 @@ pub(super) struct Turn<'a> {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     pub(super) fn execute(
         &mut self,
         request: Request<'_>,
@@ -50,7 +50,7 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn apply(
         &mut self,
         request: Request<'_>,
@@ -170,8 +170,11 @@ impl State {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn notify(&mut self, key: &[u8], count: usize) {
+        if self.waits.is_empty() {
+            return;
+        }
         self.waits.notify(key, count, |session, wait| {
             self.sessions[session.0 as usize].release(wait);
         });
@@ -244,7 +247,7 @@ struct Answer<'a> {
 
 impl Answer<'_> {
     /// Confirms a write to a client that asked for verdicts. The usual reply, if any, follows.
-    #[inline]
+    #[inline(always)]
     fn applied(&mut self) -> &mut Output {
         if self.is_extended {
             self.out.raw().push(YES);

@@ -121,7 +121,7 @@ impl Keyspace {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn add(&mut self, key: &[u8], amount: i64, room: usize) -> Result<i64, Refusal> {
         self.version += 1;
         let total = match self.values.get_mut(key) {

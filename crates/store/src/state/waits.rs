@@ -64,6 +64,11 @@ impl Waits {
         self.cost
     }
 
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
     /// Waits for all of `keys`, unless there are none. A barrier has one key and a size.
     pub(super) fn park<'k>(
         &mut self,
@@ -73,7 +78,7 @@ impl Waits {
         now: Instant,
     ) -> Option<WaitId> {
         let id = WaitId(self.waits.vacant_key() as u32);
-        let mut watches = Vec::new();
+        let mut watches = Vec::with_capacity(keys.size_hint().0);
         for key in keys {
             let slot = self.slots.get(key).copied().unwrap_or_else(|| self.watch(key));
             let waits = &mut self.watches[slot as usize].waits;

@@ -46,6 +46,8 @@ pub(crate) enum Violation {
 }
 
 /// Remembers how much of an incomplete list has been checked, so that no byte is checked twice.
+///
+/// Inlining is forced, here and in execution, so that a request stays in registers on its way.
 #[derive(Debug, Default)]
 pub(crate) struct Decoder {
     checked_items: usize,
@@ -56,7 +58,7 @@ impl Decoder {
     /// The request at the start of `input`, with its length.
     ///
     /// After [`Stop::Incomplete`], the next input must start with the same bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decode<'a>(
         &mut self,
         input: &'a [u8],
@@ -121,13 +123,13 @@ struct Cursor<'a, 'l> {
 }
 
 impl<'a> Cursor<'a, '_> {
-    #[inline]
+    #[inline(always)]
     fn key(&mut self) -> Result<&'a [u8], Stop> {
         let len = self.length("key length", self.limits.key_len)?;
         self.take(len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn value(&mut self) -> Result<&'a [u8], Stop> {
         let len = self.length("value length", self.limits.value_len)?;
         self.take(len)
@@ -138,19 +140,19 @@ impl<'a> Cursor<'a, '_> {
         self.take(len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn length(&mut self, what: &'static str, limit: usize) -> Result<usize, Stop> {
         within(what, u64::from_le_bytes(self.array()?), limit)
     }
 
-    #[inline]
+    #[inline(always)]
     fn array<const N: usize>(&mut self) -> Result<[u8; N], Stop> {
         let mut array = [0; N];
         array.copy_from_slice(self.take(N)?);
         Ok(array)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, len: usize) -> Result<&'a [u8], Stop> {
         let end = self.position.saturating_add(len);
         within("request length", end as u64, self.limits.request_len)?;
@@ -160,7 +162,7 @@ impl<'a> Cursor<'a, '_> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn within(what: &'static str, size: u64, limit: usize) -> Result<usize, Stop> {
     match usize::try_from(size) {
         Ok(size) if size <= limit => Ok(size),
