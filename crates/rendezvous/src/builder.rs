@@ -68,7 +68,7 @@ impl GroupBuilder {
     /// How soon the others learn that this member's host has fallen silent. The default is 30 s,
     /// and less than 4 s counts as 4 s.
     ///
-    /// An outage of up to about a third of this time is ridden out. The kernel answers for the
+    /// It may be declared dead from about 40% of this time on. The kernel answers for the
     /// process, so one that is busy, or even stopped, is never taken for dead.
     pub fn silence_timeout(self, silence: Duration) -> Self {
         Self { silence, ..self }
