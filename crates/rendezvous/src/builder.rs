@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use musterpoint_connector::{Connector, Endpoint, ToEndpoint};
 use musterpoint_socket::host_name;
+use musterpoint_socket::internal::deadline_in;
 use musterpoint_store::member::{
     Attendance, Call, Join, MAX_CARD_LEN, MAX_GROUP_SIZE, MAX_TEXT_LEN, MemberLink, Process,
 };
@@ -13,7 +14,7 @@ use tokio::time::Instant;
 
 use crate::error::{Cause, Context, Step};
 use crate::host::{Host, LINGER};
-use crate::session::{Observer, Session, deadline_in};
+use crate::session::{Observer, Session};
 use crate::{Error, Group, Security};
 
 /// How a process joins a [`Group`].

@@ -2,13 +2,14 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
+use musterpoint_socket::internal::deadline_in;
 use musterpoint_store::member::{Call, Collective, Gathered, Seat};
 use tokio::time::Instant;
 
 use crate::builder::no_such_rank;
 use crate::error::{Cause, Context, Step};
 use crate::host::Host;
-use crate::session::{Session, deadline_in};
+use crate::session::Session;
 use crate::{Error, GroupBuilder, Placement, Security};
 
 /// One member's view of a group that has formed.

@@ -9,6 +9,7 @@ use musterpoint_acceptor::{Acceptor, Endpoint};
 use musterpoint_connector::Connector;
 use musterpoint_framing::Framed;
 use musterpoint_handshake::{self as handshake, Listener, Request};
+use musterpoint_socket::internal::deadline_in;
 use musterpoint_store::member::{Collective, Gathered};
 use musterpoint_transport::{Security, Stream};
 use tokio::sync::{Mutex, mpsc};
@@ -16,7 +17,6 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::builder::no_such_rank;
 use crate::error::{Cause, Context, Step};
-use crate::session::deadline_in;
 use crate::{Error, Group};
 
 /// A framed connection to another member.

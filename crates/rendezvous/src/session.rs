@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use musterpoint_socket::internal::after;
 use musterpoint_store::member::{Attendance, Call, Gathered, MemberLink, News, Seat};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -96,8 +95,4 @@ impl Session {
             (Err(error), None) => Err(error.into()),
         }
     }
-}
-
-pub(crate) fn deadline_in(timeout: Duration) -> Instant {
-    after(Instant::now().into_std(), timeout).into()
 }

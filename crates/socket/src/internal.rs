@@ -56,6 +56,11 @@ pub fn after(start: Instant, wait: Duration) -> Instant {
     start + wait.min(THIRTY_YEARS)
 }
 
+/// The moment `timeout` from now, on tokio's clock.
+pub fn deadline_in(timeout: Duration) -> tokio::time::Instant {
+    after(tokio::time::Instant::now().into_std(), timeout).into()
+}
+
 /// Locks a mutex, so that a panic in one connection does not spread to the others.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use musterpoint_connector::{Endpoint, ToEndpoint};
-use musterpoint_socket::internal::after;
+use musterpoint_socket::internal::deadline_in;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -173,7 +173,7 @@ impl Client {
     }
 
     fn deadline(&self) -> Instant {
-        after(Instant::now().into_std(), self.timeout).into()
+        deadline_in(self.timeout)
     }
 }
 
