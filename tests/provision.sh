@@ -47,25 +47,6 @@ need_conda() {
     echo "$*" >"$environment/.packages"
 }
 
-# need_release NAME COMMIT: builds that commit's `musterpoint` and `peer` into $cache/NAME
-need_release() (
-    programs=$cache/$1 commit=$2
-    [ "$(cat "$programs/.commit" 2>/dev/null)" != "$commit" ] || return 0
-    if ! git -C "$root" cat-file -e "$commit^{commit}" 2>/dev/null; then
-        echo "the tests build the release from commit $commit, which this copy lacks;" \
-            "use a git clone, and run \`git fetch --unshallow\` if it is a shallow one" >&2
-        return 1
-    fi
-    scratch=$(mktemp -d)
-    trap 'rm -rf "$scratch"' EXIT
-    git -C "$root" archive "$commit" | tar -xC "$scratch"
-    cargo build --quiet --locked --manifest-path "$scratch/Cargo.toml" --target-dir "$scratch/target" \
-        --bin musterpoint --bin peer
-    mkdir -p "$programs"
-    cp "$scratch"/target/debug/{musterpoint,peer} "$programs"
-    echo "$commit" >"$programs/.commit"
-)
-
 # need_debian_files NAME PACKAGE...: unpacks them into $cache/NAME, so that no service is started
 need_debian_files() (
     files=$cache/$1

@@ -4,10 +4,10 @@
 
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::greeting::Dialect;
-use musterpoint_proto::member::{GroupEvent, Member};
-use musterpoint_proto::wire::group::{Collective, Join, MAX_GROUP_SIZE, Process};
-use musterpoint_proto::wire::{Limits, Version};
+use musterpoint_proto::group::member::{GroupEvent, Member};
+use musterpoint_proto::group::message::{Collective, Join, MAX_GROUP_SIZE};
+use musterpoint_proto::wire::Limits;
+use musterpoint_proto::wire::Process;
 
 libfuzzer_sys::fuzz_target!(|input: (u8, Vec<&[u8]>)| {
     let (size, now) = (usize::from(input.0) + 1, Instant::now());
@@ -21,8 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<&[u8]>)| {
         silence: Duration::ZERO,
         window: 0,
     };
-    let dialect = Dialect { version: Version::LATEST, limits: Limits::PYTORCH };
-    let mut member = Member::join(dialect, join, true, now, now).unwrap();
+    let mut member = Member::join(Limits::PYTORCH, join, true, now, now).unwrap();
     member.ask_if_open();
     for field in input.1 {
         if member.handle_input(field.to_vec().into(), now).is_err() {

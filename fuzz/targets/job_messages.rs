@@ -4,9 +4,9 @@
 
 use std::time::{Duration, Instant};
 
+use musterpoint_proto::job::message::{Ending, Event, NodeCount};
 use musterpoint_proto::job::{Coordinator, Node, NodeEvent, Settings};
-use musterpoint_proto::wire::group::{Process, decode};
-use musterpoint_proto::wire::job::{Ending, Event, NodeCount};
+use musterpoint_proto::wire::{Process, decode};
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
     let (mut coordinator, mut now) = (Coordinator::default(), Instant::now());

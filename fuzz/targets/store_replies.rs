@@ -2,7 +2,7 @@
 
 //! Any bytes, however they are split, give the replies that a plain parser finds in them.
 
-use musterpoint_proto::wire::reply::{Decoder, Shape, Values};
+use musterpoint_proto::kv::reply::{Decoder, Shape, Values};
 use musterpoint_util::RecvBuffer;
 
 const MAX_LEN: usize = 1 << 12;

@@ -9,9 +9,10 @@ mod simulation {
     pub mod network;
 }
 
-use musterpoint_proto::store::{Budget, Config, Survey};
+use musterpoint_proto::server::{Budget, Config, Survey};
+use musterpoint_proto::wire::Departure;
 use musterpoint_proto::wire::Limits;
-use musterpoint_proto::wire::group::Departure;
+use simulation::network::Speaks;
 use simulation::{dice, network};
 
 const LIMITS: Limits = Limits { key_len: 32, value_len: 64, keys: 8, request_len: 256 };
@@ -19,12 +20,13 @@ const MAX_MEMORY: usize = 2000;
 /// A collective's own entries are counted without being refused.
 const SLACK: usize = 100;
 
-libfuzzer_sys::fuzz_target!(|input: (u8, u8, &[u8])| {
-    let (version, piece_len, bytes) = input;
+libfuzzer_sys::fuzz_target!(|input: (bool, u8, &[u8])| {
+    let (is_native, piece_len, bytes) = input;
     let [whole, pieced] = [bytes.len(), piece_len.into()].map(|len| {
         let config = Config { limits: LIMITS, max_memory: MAX_MEMORY, ..Config::default() };
         let mut network = network::Network::new(config);
-        let (peer, mut replies) = (network.connect(version % 3), Vec::new());
+        let (peer, mut replies) =
+            (network.connect(if is_native { Speaks::Native } else { Speaks::PyTorch }), Vec::new());
         for piece in bytes.chunks(len.max(1)) {
             replies.extend(network.ask(peer, piece));
             assert!(network.totals().memory_bytes <= MAX_MEMORY + SLACK);

@@ -5,13 +5,15 @@ use std::io;
 use bytes::Buf;
 use musterpoint_util::{Printable, tls};
 
-use crate::wire::{DISCOVERY_KEY, Limits, NO, VALIDATE, Version, YES, op, put_field};
+use crate::wire::{
+    DISCOVERY_KEY, Limits, NO, ProtocolViolation, VALIDATE, VERSION, YES, op, put_field,
+};
 
 /// What a client has learnt about its server.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Dialect {
-    /// The messages that the connection may use.
-    pub version: Version,
+    /// Whether it is Musterpoint's, and not PyTorch's.
+    pub is_native: bool,
     /// What the server allows in one request.
     pub limits: Limits,
 }
@@ -43,8 +45,8 @@ enum Step {
     /// Checks that a server without that key is a store at all. PyTorch 2.4 has no PING for this.
     Confirm,
     Hello,
-    /// Reads what version 2 adds to HELLO's reply.
-    FileLimit(Dialect),
+    /// Reads the rest of HELLO's reply, whose form depends on the version.
+    Limits,
     /// Reads the echo of the PING that went with HELLO.
     Echo(Dialect, u32),
 }
@@ -66,13 +68,13 @@ impl Greeting {
             Step::Confirm => request.extend([&[op::CHECK][..], &0_u64.to_le_bytes()].concat()),
             Step::Hello => {
                 request.push(op::HELLO);
-                request.extend((Version::LATEST as u32).to_le_bytes());
+                request.extend(VERSION.to_le_bytes());
                 if let Role::Client { pid } = self.role {
                     request.push(op::PING);
                     request.extend(pid.to_le_bytes());
                 }
             }
-            Step::FileLimit(_) | Step::Echo(..) => {}
+            Step::Limits | Step::Echo(..) => {}
         }
         request
     }
@@ -81,8 +83,8 @@ impl Greeting {
     pub fn reply_len(&self) -> usize {
         match self.step {
             Step::Discover | Step::Confirm => 1,
-            Step::Hello => 4 + Limits::ENCODED_LEN,
-            Step::FileLimit(_) => 8,
+            Step::Hello => 4,
+            Step::Limits => Limits::ENCODED_LEN + 8,
             Step::Echo(..) => 4,
         }
     }
@@ -98,19 +100,22 @@ impl Greeting {
                 return Err(invalid("the server requires TLS, and this client sent plain text"));
             }
             (Step::Confirm, [YES]) => {
-                return Ok(Some(Dialect { version: Version::PyTorch, limits: Limits::PYTORCH }));
+                return Ok(Some(Dialect { is_native: false, limits: Limits::PYTORCH }));
             }
-            (Step::Hello, _) => match (reply.get_u32_le(), Limits::decode(&mut reply)) {
-                (1, limits) => {
-                    return Ok(self.after_hello(Dialect { version: Version::V1, limits }));
+            (Step::Hello, _) => match reply.get_u32_le() {
+                VERSION => Step::Limits,
+                other => return Err(ProtocolViolation::Version(other).into()),
+            },
+            (Step::Limits, _) => {
+                match (Limits::decode(&mut reply), reply.get_u64_le(), self.role) {
+                    (_, limit @ 1.., Role::Client { .. }) => {
+                        return Err(OpenFileLimit(limit).into());
+                    }
+                    (limits, ..) => {
+                        return Ok(self.after_hello(Dialect { is_native: true, limits }));
+                    }
                 }
-                (2, limits) => Step::FileLimit(Dialect { version: Version::V2, limits }),
-                _ => return Err(invalid("the server chose a version that was not offered")),
-            },
-            (Step::FileLimit(dialect), _) => match (reply.get_u64_le(), self.role) {
-                (limit @ 1.., Role::Client { .. }) => return Err(OpenFileLimit(limit).into()),
-                _ => return Ok(self.after_hello(dialect)),
-            },
+            }
             (Step::Echo(dialect, pid), _) if reply == pid.to_le_bytes() => {
                 return Ok(Some(dialect));
             }

@@ -9,7 +9,9 @@ mod coordinator;
 pub mod election;
 mod heartbeat;
 mod history;
+pub mod message;
 mod node;
+pub(crate) mod status;
 
 use std::time::Duration;
 

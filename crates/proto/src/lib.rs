@@ -4,13 +4,20 @@
 //! bytes and the time, and carries out what comes back. `musterpoint-store` and
 //! `musterpoint-rendezvous` are the drivers for tokio, and the tests have a simulated one.
 //!
+//! Each subject has a folder: [`kv`], [`group`], [`job`] and [`relay`]. [`server`] gives each its turn.
+//!
 //! This crate is not API, apart from the types that those two re-export, and may change in any
 //! release.
 
+mod connection;
 pub mod greeting;
+pub mod group;
 pub mod job;
-pub mod member;
+pub mod kv;
+mod memory;
 mod ranks;
+pub mod relay;
+pub mod server;
 pub mod status;
-pub mod store;
+mod text;
 pub mod wire;

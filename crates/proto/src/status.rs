@@ -1,14 +1,10 @@
 //! A view of a running store. These types are also the JSON of `musterpoint status --json`.
 
-mod job;
-
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::job::shown;
-pub use self::job::{Job, Launcher, Node, Round, Workers};
+pub use crate::job::status::{Job, Launcher, Node, Round, Workers};
 pub use crate::ranks::Ranks;
 
 /// What a store holds, and who is waiting for what.
@@ -18,14 +14,12 @@ pub struct Status {
     /// Counts for the whole store.
     pub totals: Totals,
     /// The jobs that have nodes, and the last 256 that have ended within a day.
-    #[serde(default)]
     pub jobs: Vec<Job>,
     /// The groups that are forming or running.
     pub groups: Vec<Group>,
     /// The pending waits and barrier arrivals: up to 131,072, and fewer if their keys are long.
     pub waits: Vec<Wait>,
     /// How many further waits there was no room for.
-    #[serde(default)]
     pub unlisted_waits: usize,
 }
 
@@ -54,19 +48,14 @@ pub struct Totals {
     /// Connections that were turned away or closed for a fault since the server started.
     pub failed_connections: u64,
     /// The limit on the server's open files, for as long as it turns clients away because of it.
-    #[serde(default)]
     pub open_file_limit_reached: Option<u64>,
     /// Jobs that have a node connected to this store as their coordinator.
-    #[serde(default)]
     pub jobs: usize,
     /// Those nodes, spares included.
-    #[serde(default)]
     pub job_nodes: usize,
     /// The rounds that have begun since the server started.
-    #[serde(default)]
     pub rounds: u64,
     /// How many of them have failed.
-    #[serde(default)]
     pub failed_rounds: u64,
 }
 
@@ -116,12 +105,4 @@ pub struct Barrier {
     pub arrived: i64,
     /// The count that releases it.
     pub size: i64,
-}
-
-pub(crate) fn seconds(since: Instant, now: Instant) -> f64 {
-    in_seconds(now.saturating_duration_since(since))
-}
-
-pub(crate) fn in_seconds(time: Duration) -> f64 {
-    time.as_millis() as f64 / 1000.0
 }

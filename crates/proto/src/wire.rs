@@ -1,17 +1,18 @@
 //! The TCPStore protocol and our additions to it. `docs/protocol.md` describes both.
 
-mod gathered;
-pub mod group;
-pub mod job;
-pub mod relay;
-pub mod reply;
-pub mod request;
+use std::fmt;
 
 use bytes::{Buf, BufMut};
+use musterpoint_util::Printable;
+use serde::{Deserialize, Serialize};
 
-pub use self::gathered::Gathered;
-pub(crate) use self::gathered::encode_lengths;
-use self::request::{Decoder, Stop};
+/// The version of everything beyond PyTorch's operations. Raise it with any change to a message.
+pub const VERSION: u32 = 3;
+
+/// The longest name of a group or a host, and the longest reason for giving up.
+pub const MAX_TEXT_LEN: usize = 1 << 10;
+/// The longest call to the relay.
+pub const MAX_RELAY_CALL_LEN: usize = 2 << 20;
 
 /// The first request of every connection: opcode 0 and a magic number.
 pub const VALIDATE: [u8; 5] = [0, 0xce, 0xf7, 0x85, 0x3c];
@@ -58,31 +59,6 @@ pub mod op {
     pub const RELAY: u8 = 135;
 }
 
-/// Which messages a connection may use. HELLO settles it, and it never changes afterwards.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Version {
-    /// No HELLO has been sent, so only PyTorch's operations.
-    PyTorch = 0,
-    /// Adds verdicts on writes, the status and groups.
-    V1 = 1,
-    /// Adds tagged waits, contributions in parts, jobs, and the open-file limit in HELLO's reply.
-    V2 = 2,
-}
-
-impl Version {
-    /// The newest that this release speaks.
-    pub const LATEST: Self = Self::V2;
-
-    /// The newest version that a peer whose newest is `highest` shares with us.
-    pub fn shared_with(highest: u32) -> Self {
-        match highest {
-            0 => Self::PyTorch,
-            1 => Self::V1,
-            _ => Self::LATEST,
-        }
-    }
-}
-
 /// Why a well-formed request was not applied. The numbers are on the wire.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
@@ -95,33 +71,42 @@ pub enum Refusal {
     /// It is one wait too many.
     #[error("the connection has too many waits pending")]
     TooManyWaits = 3,
-    /// Any code of a later version.
-    #[error("the server refused the request")]
-    Other = 0,
 }
 
-impl From<u8> for Refusal {
-    fn from(code: u8) -> Self {
+impl TryFrom<u8> for Refusal {
+    type Error = ProtocolViolation;
+
+    fn try_from(code: u8) -> Result<Self, ProtocolViolation> {
         let known = [Self::Full, Self::NotANumber, Self::TooManyWaits];
-        known.into_iter().find(|&refusal| refusal as u8 == code).unwrap_or(Self::Other)
+        let found = known.into_iter().find(|&refusal| refusal as u8 == code);
+        found.ok_or(ProtocolViolation::ReplyCode(code))
     }
 }
 
 /// Input that the protocol does not allow, after which the connection cannot go on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum ProtocolViolation {
-    /// An opcode that is unknown, or that the connection's version lacks.
+    /// An opcode that is unknown, or that needs a HELLO first.
     #[error("unexpected opcode {0}")]
     Opcode(u8),
     /// A first byte that no reply to this request has.
     #[error("unexpected reply code {0}")]
     ReplyCode(u8),
-    /// A group message that cannot be decoded, or that makes no sense now.
-    #[error("a group message is malformed or out of turn")]
+    /// A group message that makes no sense now.
+    #[error("a group message is invalid or out of turn")]
     GroupMessage,
     /// The same for a job's message.
-    #[error("a job message is malformed or out of turn")]
+    #[error("a job message is invalid or out of turn")]
     JobMessage,
+    /// A message in postcard's encoding that cannot be decoded.
+    #[error("a message is malformed")]
+    Malformed,
+    /// The peer has another [`VERSION`].
+    #[error(
+        "it speaks version {0} of Musterpoint's protocol, and this side version {VERSION}; \
+         run the same release on both"
+    )]
+    Version(u32),
     /// A tag that a pending wait has already.
     #[error("the tag {0} is in use")]
     TagInUse(u16),
@@ -174,14 +159,6 @@ impl Limits {
 
     pub(crate) const ENCODED_LEN: usize = 4 * 8;
 
-    /// Runs the server's own decoder on `request`, so that a client can refuse what it would.
-    pub fn check(&self, request: &[u8]) -> Result<(), ProtocolViolation> {
-        match Decoder::default().decode(request, self) {
-            Err(Stop::Invalid(violation)) => Err(violation),
-            _ => Ok(()),
-        }
-    }
-
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
         for limit in [self.key_len, self.value_len, self.keys, self.request_len] {
             out.put_u64_le(limit as u64);
@@ -215,4 +192,61 @@ impl<'a> Iterator for Fields<'a> {
         self.0 = rest;
         Some(field)
     }
+}
+
+/// Names a connection from [`Store::open`](crate::server::Store::open) until it is closed.
+///
+/// Ids are reused, and stay small, so a driver can use [`index`](Self::index) with a `Vec`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId(u32);
+
+impl ConnectionId {
+    /// The id as a number.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+
+    pub(crate) fn from_index(index: usize) -> Self {
+        Self(index as u32)
+    }
+}
+
+/// A member's process, for messages about it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    /// Its host's name.
+    pub host: String,
+    /// Its id there.
+    pub pid: u32,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "host {}, pid {}", Printable(self.host.as_bytes()), self.pid)
+    }
+}
+
+/// How a member went.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Departure {
+    #[error("has left the group")]
+    Left,
+    #[error("exited, was killed or dropped the group")]
+    Disconnected,
+    #[error("fell silent: its host is down or cut off")]
+    Silent,
+    #[error("gave up: {}", Printable(.0.as_bytes()))]
+    Aborted(String),
+}
+
+/// A message in postcard's encoding.
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(message).expect("these types always serialise")
+}
+
+/// The reverse of [`encode`].
+pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, ProtocolViolation> {
+    postcard::from_bytes(bytes).map_err(|_| ProtocolViolation::Malformed)
 }

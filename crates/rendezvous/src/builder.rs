@@ -5,13 +5,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use musterpoint_connector::{Connector, Endpoint, EndpointList, ToEndpoint};
 use musterpoint_proto::greeting::Role;
-use musterpoint_proto::wire::group::{
-    Attendance, Failure, Join, MAX_CARD_LEN, MAX_GROUP_SIZE, MAX_TEXT_LEN, Process,
-};
-use musterpoint_proto::wire::job::Ending;
+use musterpoint_proto::group::message::{Attendance, Failure, Join, MAX_CARD_LEN, MAX_GROUP_SIZE};
+use musterpoint_proto::job::message::Ending;
+use musterpoint_proto::wire::{MAX_TEXT_LEN, Process};
 use musterpoint_socket::{EndpointError, host_name};
 use musterpoint_store::ServerBuilder;
-use musterpoint_store_link::StoreLink;
+use musterpoint_store::link::StoreLink;
 use musterpoint_util::deadline_in;
 use tokio::sync::mpsc;
 use tokio::time::Instant;

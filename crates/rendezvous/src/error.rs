@@ -2,10 +2,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use musterpoint_proto::group::message::{Attendance, Collective, Failure};
+use musterpoint_proto::job::message::{Conflict, Ending, Outcome};
 use musterpoint_proto::wire::ProtocolViolation;
-use musterpoint_proto::wire::group::{Attendance, Collective, Departure, Failure, Process};
-use musterpoint_proto::wire::job::{Conflict, Ending, Outcome};
-use musterpoint_store_link::{Loss, OpenError};
+use musterpoint_proto::wire::{Departure, Process};
+use musterpoint_store::link::{Loss, OpenError};
 use musterpoint_util::{IoCause, debug_as_display};
 
 use crate::{Ranks, Roster, RoundEnd};

@@ -2,8 +2,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
-use musterpoint_proto::wire::Gathered;
-use musterpoint_proto::wire::group::{Collective, Departure, Failure, MAX_TEXT_LEN, Seat};
+use musterpoint_proto::group::Gathered;
+use musterpoint_proto::group::message::{Collective, Failure, Seat};
+use musterpoint_proto::wire::{Departure, MAX_TEXT_LEN};
 use musterpoint_util::deadline_in;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};

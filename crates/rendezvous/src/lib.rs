@@ -35,11 +35,10 @@ pub use error::{Error, ErrorKind};
 pub use etcd::Etcd;
 pub use group::Group;
 pub use job::{Hosting, Job, JobBuilder, Roster, Round, RoundEnd, RoundEndKind};
+pub use musterpoint_proto::group::Gathered;
+pub use musterpoint_proto::group::message::Attendance;
 #[doc(inline)]
-pub use musterpoint_proto::{
-    status::Ranks,
-    wire::{Gathered, group::Attendance},
-};
+pub use musterpoint_proto::status::Ranks;
 pub use musterpoint_store::{Cidr, Connector, Endpoint, ServerBuilder, ToEndpoint};
 pub use musterpoint_transport::Security;
 pub use peers::{Link, Peers};

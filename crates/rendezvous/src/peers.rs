@@ -11,7 +11,7 @@ use std::time::Duration;
 use musterpoint_acceptor::Acceptor;
 use musterpoint_framing::Framed;
 use musterpoint_handshake::Listener;
-use musterpoint_proto::wire::group::Collective;
+use musterpoint_proto::group::message::Collective;
 use musterpoint_transport::Stream;
 use musterpoint_util::{deadline_in, timeout_at};
 use tokio::sync::{Mutex, mpsc};

@@ -9,11 +9,11 @@ use std::{fmt, io};
 
 use futures::FutureExt;
 use futures::future::Fuse;
-use musterpoint_proto::member::{GRACE, GroupEvent, Member};
-use musterpoint_proto::wire::Gathered;
-use musterpoint_proto::wire::group::{Attendance, Collective, Join, Seat};
-use musterpoint_proto::wire::job::Ending;
-use musterpoint_store_link::StoreLink;
+use musterpoint_proto::group::Gathered;
+use musterpoint_proto::group::member::{GRACE, GroupEvent, Member};
+use musterpoint_proto::group::message::{Attendance, Collective, Join, Seat};
+use musterpoint_proto::job::message::Ending;
+use musterpoint_store::link::StoreLink;
 use musterpoint_util::{expiry, timeout, timeout_at};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
@@ -41,7 +41,7 @@ impl Session {
     ) -> Result<Self, Cause> {
         link.watch_host(join.silence)
             .map_err(|error| Cause::StoreLost { loss: link.loss(error) })?;
-        let member = Member::join(link.dialect, join, observer.is_some(), deadline.into(), now());
+        let member = Member::join(link.limits, join, observer.is_some(), deadline.into(), now());
         Ok(Self { member: member.map_err(Cause::TooLarge)?, link, observer, endings })
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt, stream};
-use musterpoint_proto::wire::group::Collective;
+use musterpoint_proto::group::message::Collective;
 use socket2::SockRef;
 use tokio::time::Instant;
 

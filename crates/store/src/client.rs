@@ -2,9 +2,9 @@
 
 mod barrier;
 mod builder;
+mod connection;
 mod features;
 mod keys;
-mod link;
 mod parking;
 mod pipeline;
 mod queues;
@@ -18,8 +18,8 @@ use std::time::Duration;
 use bytes::{BufMut, Bytes};
 use musterpoint_connector::{Endpoint, ToEndpoint};
 use musterpoint_proto::greeting::Dialect;
-use musterpoint_proto::wire::reply::{Reply, Shape};
-use musterpoint_proto::wire::{Version, op, put_field};
+use musterpoint_proto::kv::reply::{Reply, Shape};
+use musterpoint_proto::wire::{op, put_field};
 use musterpoint_util::{deadline_in, timeout_at};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -158,7 +158,7 @@ impl Client {
     }
 
     fn is_pytorch(&self) -> bool {
-        self.shared.dialect.version == Version::PyTorch
+        !self.shared.dialect.is_native
     }
 
     /// Encodes a request that starts with one key, and refuses it if the server would.

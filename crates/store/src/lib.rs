@@ -19,6 +19,9 @@
 
 mod client;
 mod error;
+mod greet;
+#[doc(hidden)]
+pub mod link;
 mod server;
 
 pub use bytes::Bytes;

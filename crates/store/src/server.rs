@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use musterpoint_acceptor::{Acceptor, ToEndpoint};
-use musterpoint_proto::store::{Budget, Survey};
+use musterpoint_proto::server::{Budget, Survey};
 use tokio::sync::oneshot;
 
 pub use self::builder::ServerBuilder;

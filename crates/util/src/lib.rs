@@ -4,8 +4,6 @@
 
 mod error;
 #[cfg(feature = "tokio")]
-mod exchange;
-#[cfg(feature = "tokio")]
 mod linger;
 #[cfg(feature = "tokio")]
 mod liveness;
@@ -21,8 +19,6 @@ mod timeout;
 pub mod tls;
 
 pub use error::{Causes, IoCause};
-#[cfg(feature = "tokio")]
-pub use exchange::exchange;
 #[cfg(feature = "tokio")]
 pub use linger::close_lingering;
 #[cfg(feature = "tokio")]

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use musterpoint_proto::wire::relay::{Board, Role};
+use musterpoint_proto::relay::message::{Board, Role};
 use musterpoint_rendezvous::{Connector, RoundEnd, RoundEndKind};
 use musterpoint_store::Server;
 use musterpoint_util::timeout;

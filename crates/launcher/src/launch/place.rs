@@ -4,8 +4,8 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use musterpoint_proto::wire::group::{MAX_TEXT_LEN, Process};
-use musterpoint_proto::wire::relay::Board;
+use musterpoint_proto::relay::message::Board;
+use musterpoint_proto::wire::{MAX_TEXT_LEN, Process};
 use musterpoint_rendezvous::{Endpoint, Ranks, Round};
 use musterpoint_socket::host_name;
 use serde::{Deserialize, Serialize};

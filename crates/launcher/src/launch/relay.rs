@@ -6,11 +6,11 @@ use std::io;
 use std::net::SocketAddr;
 
 use musterpoint_proto::greeting;
-use musterpoint_proto::wire::group::decode;
-use musterpoint_proto::wire::relay::{Call, Event, Role};
+use musterpoint_proto::relay::message::{Call, Event, Role};
+use musterpoint_proto::wire::decode;
 use musterpoint_rendezvous::{Connector, Security};
 use musterpoint_socket::EndpointList;
-use musterpoint_store_link::StoreLink;
+use musterpoint_store::link::StoreLink;
 
 /// Past this many unwritten calls, the store is not reading and further ones are dropped.
 const MAX_UNSENT: usize = 256;
@@ -35,7 +35,7 @@ impl Relay {
     ) -> io::Result<Self> {
         let link =
             StoreLink::open(connector, security, store, greeting::Role::Observer, admit).await;
-        let link = link.and_then(StoreLink::with_jobs).map_err(io::Error::other)?;
+        let link = link.map_err(io::Error::other)?;
         let mut relay = Self { link, unsent: VecDeque::new() };
         relay.send(&Call::Open(job, role));
         match relay.recv().await? {

@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::launch::relay::Relay;
+use musterpoint_proto::relay::message::{Call, Event, Role, Target};
 use musterpoint_proto::status::{Launcher, Ranks, Workers};
-use musterpoint_proto::wire::relay::{Call, Event, Role, Target};
 use musterpoint_rendezvous::{Connector, Security};
 use musterpoint_socket::EndpointList;
 use musterpoint_util::{deadline_in, timeout_at};

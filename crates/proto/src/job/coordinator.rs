@@ -14,10 +14,10 @@ use bytes::Bytes;
 use hashbrown::HashMap;
 
 use self::job::Job;
+use super::message::{Call, Conflict, Event, PastRound};
 use crate::status;
 use crate::wire::ProtocolViolation;
-use crate::wire::group::encode;
-use crate::wire::job::{Call, Conflict, Event, PastRound};
+use crate::wire::encode;
 
 /// How many jobs with no node are remembered.
 const EMPTY_JOBS_KEPT: usize = 256;

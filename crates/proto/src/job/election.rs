@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use musterpoint_util::after;
 
+use super::message::{Ending, Outcome, Progress, Record, Round, RoundId, Standing};
 use super::{NAME_HOLD, Node, NodeEvent};
-use crate::wire::job::{Ending, Outcome, Progress, Record, Round, RoundId, Standing};
 
 /// etcd grants no shorter lease, with its default election timeout.
 const MIN_TTL: Duration = Duration::from_secs(2);

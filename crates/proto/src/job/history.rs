@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
-use crate::status::{self, shown};
-use crate::wire::job::{
+use super::message::{
     Ending, MAX_PAST_ROUNDS, MAX_PAST_TEXT_LEN, PastEnd, PastRound, Round, RoundId,
 };
+use crate::status::{self};
+use crate::text::{self, shown};
 
 const LINES_SHOWN: usize = 32;
 
@@ -99,8 +100,8 @@ impl History {
             number: id.number,
             size,
             restarts,
-            began_seconds_ago: status::in_seconds(age),
-            ended_seconds_ago: end.as_ref().map(|end| status::in_seconds(end.age)),
+            began_seconds_ago: text::in_seconds(age),
+            ended_seconds_ago: end.as_ref().map(|end| text::in_seconds(end.age)),
             has_failed: end.as_ref().is_some_and(|end| end.is_failure),
             ending: end
                 .iter()

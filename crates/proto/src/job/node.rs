@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use musterpoint_util::after;
 
 use super::history::History;
-use crate::member::GRACE;
-use crate::wire::ProtocolViolation;
-use crate::wire::group::{Departure, Process};
-use crate::wire::job::{
+use super::message::{
     Call, Conflict, Ending, Enlistment, Event, Introduction, MAX_NODES, NodeCount, Outcome,
     PastRound, Reach, Record, Roster, Round, RoundId, Standing,
 };
+use crate::group::member::GRACE;
+use crate::wire::ProtocolViolation;
+use crate::wire::{Departure, Process};
 
 /// The first roll call waits this long, so that a round which forms at once is not reported on.
 const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(1);

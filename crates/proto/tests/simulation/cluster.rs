@@ -12,9 +12,9 @@ use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use musterpoint_proto::job::message::{Ending, NodeCount};
 use musterpoint_proto::job::{Node, NodeEvent, Settings};
-use musterpoint_proto::wire::group::{Departure, Process};
-use musterpoint_proto::wire::job::{Ending, NodeCount};
+use musterpoint_proto::wire::{Departure, Process};
 
 use self::etcd::{Etcd, Voter};
 pub(crate) use self::links::Server;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use musterpoint_proto::job::NodeEvent;
-use musterpoint_proto::wire::job::{Ending, Outcome};
+use musterpoint_proto::job::message::{Ending, Outcome};
 
 use crate::cluster::{SETTLE, SILENCE, Server, State, TIMEOUT};
 use crate::job_cases::{AT_ONCE, Case};

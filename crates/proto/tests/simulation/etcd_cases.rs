@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use musterpoint_proto::job::NodeEvent;
 use musterpoint_proto::job::election::View;
-use musterpoint_proto::wire::job::{Ending, Outcome};
+use musterpoint_proto::job::message::{Ending, Outcome};
 
 use crate::cluster::{Cluster, GRACE, Leak, SETTLE, SILENCE, State};
 use crate::job_cases::{AT_ONCE, Case};

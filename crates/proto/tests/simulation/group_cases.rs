@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use musterpoint_proto::member::{GRACE, GroupEvent};
-use musterpoint_proto::store::{Budget, Survey};
+use musterpoint_proto::group::member::{GRACE, GroupEvent};
+use musterpoint_proto::group::message::*;
+use musterpoint_proto::job::message::Ending;
+use musterpoint_proto::server::{Budget, Survey};
 use musterpoint_proto::wire::Fields;
-use musterpoint_proto::wire::group::*;
-use musterpoint_proto::wire::job::Ending;
 
 use crate::members::{Driver, join_message};
+use crate::network::Speaks::Native;
 use crate::network::{ALL, Network, bounded, network};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -17,7 +18,7 @@ const SECOND: Duration = Duration::from_secs(1);
 fn mass_timeout(size: usize) -> usize {
     let mut network = network(1 << 30);
     let mut call = |peer: Option<usize>, call: Call<'_>| {
-        let peer = peer.unwrap_or_else(|| network.connect(1));
+        let peer = peer.unwrap_or_else(|| network.connect(Native));
         network.send(peer, &call.to_request());
         network.drain(peer);
         (peer, std::mem::take(&mut network.peers[peer].received))
@@ -44,8 +45,7 @@ fn a_timeout_never_names_a_member_that_has_arrived() {
     let (mut network, size) = (network(1 << 30), 400);
     let deadline = network.now + SECOND;
     let join = |network: &mut Network, rank| {
-        let mut driver =
-            Driver::join(network, 2, join_message(size, Some(rank), b""), true, deadline);
+        let mut driver = Driver::join(network, join_message(size, Some(rank), b""), true, deadline);
         driver.poll(network);
         network.drain(driver.peer);
         driver
@@ -74,8 +74,8 @@ fn a_timeout_never_names_a_member_that_has_arrived() {
 
 fn formed_pair(network: &mut Network) -> [Driver; 2] {
     let deadline = network.now + SECOND;
-    let mut pair = [0, 1]
-        .map(|rank| Driver::join(network, 2, join_message(2, Some(rank), b""), false, deadline));
+    let mut pair =
+        [0, 1].map(|rank| Driver::join(network, join_message(2, Some(rank), b""), false, deadline));
     assert!(matches!(
         exchange(network, &mut pair),
         [Some(GroupEvent::Completed(_)), Some(GroupEvent::Completed(_))]
@@ -158,7 +158,7 @@ fn a_store_that_says_nothing_is_given_up_after_the_grace() {
     let mut network = network(1 << 30);
     let deadline = network.now + SECOND;
     let Driver { mut member, .. } =
-        Driver::join(&mut network, 2, join_message(2, None, b""), false, deadline);
+        Driver::join(&mut network, join_message(2, None, b""), false, deadline);
     member.handle_timeout(deadline - SECOND / 2);
     assert_eq!(member.next_timeout(), Some(deadline));
     // As after a pause of the process.
@@ -176,7 +176,7 @@ fn call(network: &mut Network, peer: usize, call: Call<'_>) -> Vec<Event> {
 }
 
 fn enter(network: &mut Network, join: Join<'_>) -> (usize, Vec<Event>) {
-    let peer = network.connect(2);
+    let peer = network.connect(Native);
     (peer, call(network, peer, Call::Join(join)))
 }
 
@@ -195,7 +195,7 @@ fn each_limit_on_a_call_is_exact() {
             Call::Abort(&text),
         ] {
             let mut network = network(1 << 30);
-            let peer = network.connect(2);
+            let peer = network.connect(Native);
             call(&mut network, peer, message);
             assert_eq!(network.peers[peer].close_reason.is_some(), excess == 1);
         }
@@ -288,7 +288,7 @@ fn a_join_times_out_for_everyone_only_if_the_store_goes_with_the_member() {
 fn a_result_comes_in_pieces_that_fit_the_window() {
     let mut network = network(1 << 30);
     let join = Join { window: 5000, ..join_message(1, None, &[7; 9996]) };
-    let peer = network.connect(2);
+    let peer = network.connect(Native);
     for (message, is_last) in [(Call::Join(join), false), (Call::More, true)] {
         let received = network.ask(peer, &message.to_request());
         let [.., announcement, piece] = Fields(&received).collect::<Vec<_>>()[..] else { panic!() };
@@ -315,7 +315,7 @@ fn a_member_refuses_events_that_make_no_sense() {
     ] {
         let mut network = network(1 << 30);
         let (join, now) = (join_message(2, None, b""), network.now);
-        let mut member = Driver::join(&mut network, 2, join, false, now).member;
+        let mut member = Driver::join(&mut network, join, false, now).member;
         let refused =
             fields.iter().position(|f| member.handle_input(f.to_vec().into(), now).is_err());
         assert_eq!(refused, Some(fields.len() - 1), "{fields:?}");
@@ -350,8 +350,7 @@ fn next_event(network: &mut Network, driver: &mut Driver) -> GroupEvent {
 fn pair(network: &mut Network, card: &[u8]) -> [Driver; 2] {
     let deadline = network.now + SECOND;
     [0, 1].map(|rank| {
-        let mut driver =
-            Driver::join(network, 2, join_message(2, Some(rank), card), false, deadline);
+        let mut driver = Driver::join(network, join_message(2, Some(rank), card), false, deadline);
         driver.poll(network);
         network.settle();
         driver
@@ -417,7 +416,7 @@ fn the_status_counts_a_barriers_arrivals_and_no_wait_that_has_ended() {
         [&[18][..], &1_u64.to_le_bytes(), &[key], &size.to_le_bytes()].concat()
     };
     for (key, size) in [(b'a', 3), (b'a', 3), (b'b', 2), (b'b', 2), (b'c', 2)] {
-        let peer = network.connect(2);
+        let peer = network.connect(Native);
         network.ask(peer, &arrive(key, size));
     }
     network.close(4, Departure::Disconnected, Budget::FULL);
@@ -444,7 +443,7 @@ fn a_store_cannot_name_ranks_that_no_group_has() {
         for event in [Event::Attendance(attendance), timeout] {
             let mut network = network(1 << 30);
             let (join, now) = (join_message(4, Some(0), b""), network.now);
-            let mut member = Driver::join(&mut network, 2, join, true, now + SECOND).member;
+            let mut member = Driver::join(&mut network, join, true, now + SECOND).member;
             member.ask_if_open();
             let result = member.handle_input(encode(&event).into(), now);
             assert_eq!(result.is_ok(), is_taken, "{event:?}");

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use musterpoint_proto::member::GroupEvent;
-use musterpoint_proto::store::{Budget, Config, Survey};
-use musterpoint_proto::wire::Gathered;
-use musterpoint_proto::wire::group::{Collective, Departure, Failure};
+use musterpoint_proto::group::Gathered;
+use musterpoint_proto::group::member::GroupEvent;
+use musterpoint_proto::group::message::{Collective, Failure};
+use musterpoint_proto::server::{Budget, Config, Survey};
+use musterpoint_proto::wire::Departure;
 
 use crate::dice::Dice;
 use crate::members::{Driver, join_message};
@@ -138,9 +139,9 @@ impl Participant {
         self.is_waiting = true;
         let value = || plan.value(step, self.index);
         let Some(Driver { peer, member }) = &mut self.driver else {
-            let (card, version) = (value(), dice.pick(&[1, 2]));
+            let card = value();
             let join = join_message(plan.size, self.stated_rank, &card);
-            self.driver = Some(Driver::join(network, version, join, dice.one_in(3), deadline));
+            self.driver = Some(Driver::join(network, join, dice.one_in(3), deadline));
             return true;
         };
         match (fault, plan.collectives.get(step)) {

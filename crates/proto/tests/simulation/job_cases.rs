@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use musterpoint_proto::job::message::{Call, Ending, NodeCount, Outcome, Standing};
 use musterpoint_proto::job::{Coordinator, NodeEvent};
 use musterpoint_proto::status;
-use musterpoint_proto::wire::group::{decode, encode};
-use musterpoint_proto::wire::job::{Call, Ending, NodeCount, Outcome, Standing};
+use musterpoint_proto::wire::{decode, encode};
 
 use crate::Dice;
 use crate::cluster::{Cluster, SETTLE, SILENCE, State, TIMEOUT};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use musterpoint_proto::job::NodeEvent;
 use musterpoint_proto::job::election::View;
-use musterpoint_proto::wire::job::{Ending, Outcome, Standing};
+use musterpoint_proto::job::message::{Ending, Outcome, Standing};
 
 use crate::Dice;
 use crate::cluster::{Cluster, GRACE, Host, Leak, SETTLE, SILENCE, Server, State, TIMEOUT, trace};

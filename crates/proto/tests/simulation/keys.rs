@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use musterpoint_proto::store::{Budget, Config, Survey};
-use musterpoint_proto::wire::group::Departure;
+use musterpoint_proto::server::{Budget, Config, Survey};
+use musterpoint_proto::wire::Departure;
 
 use crate::dice::Dice;
 use crate::model::{Key, Model, Op};
+use crate::network::Speaks::{self, Native, PyTorch};
 use crate::network::{ALL, Network, bounded};
 
 struct Client {
-    version: u8,
+    speaks: Speaks,
     /// Sent, and not yet run by the store.
     pending: VecDeque<Op>,
 }
@@ -28,13 +29,13 @@ struct History {
 pub(crate) fn agrees_with_the_model(dice: &mut Dice<'_>) {
     let mut history = History::new(Config::default(), dice.one_in(40));
     for _ in 0..3 {
-        history.connect(dice.below(3) as u8);
+        history.connect(dice.pick(&[PyTorch, Native]));
     }
     for _ in 0..150 {
         let client = dice.below(history.clients.len());
         match dice.below(40) {
             0 => history.close(client),
-            1 => _ = history.connect(dice.below(3) as u8),
+            1 => _ = history.connect(dice.pick(&[PyTorch, Native])),
             2 => history.network.peers[client].is_deaf ^= true,
             3 => history.compare_status(),
             4..18 => {
@@ -52,10 +53,10 @@ pub(crate) fn refuses_without_a_trace(dice: &mut Dice<'_>) {
     let is_large = dice.one_in(10);
     let max_memory = if is_large { 600_000 } else { 400 + dice.below(1500) };
     let mut history = History::new(Config { max_memory, ..Config::default() }, is_large);
-    let writer = history.connect(1);
+    let writer = history.connect(Native);
     for _ in 0..60 {
         if dice.one_in(6) {
-            let (reader, keys) = (history.connect(0), vec![random_key(dice); 2]);
+            let (reader, keys) = (history.connect(PyTorch), vec![random_key(dice); 2]);
             history.network.peers[reader].is_deaf = true;
             history.send(reader, dice.pick(&[Op::MultiGet(keys), Op::ListKeys]));
             history.observe(reader, |network| network.step(reader, ALL, Budget::new(400)));
@@ -97,9 +98,9 @@ impl History {
         Self { network, model, clients: Vec::new(), tags: 0, is_large }
     }
 
-    fn connect(&mut self, version: u8) -> usize {
-        self.clients.push(Client { version, pending: VecDeque::new() });
-        self.network.connect(version)
+    fn connect(&mut self, speaks: Speaks) -> usize {
+        self.clients.push(Client { speaks, pending: VecDeque::new() });
+        self.network.connect(speaks)
     }
 
     fn send(&mut self, client: usize, op: Op) {
@@ -119,8 +120,8 @@ impl History {
         let before = self.network.totals().requests;
         step(&mut self.network);
         for _ in before..self.network.totals().requests {
-            let Client { version, pending } = &mut self.clients[client];
-            if !self.model.apply(client, *version, &pending.pop_front().unwrap()) {
+            let Client { speaks, pending } = &mut self.clients[client];
+            if !self.model.apply(client, *speaks, &pending.pop_front().unwrap()) {
                 assert!(self.network.peers[client].close_reason.is_some(), "it was not closed");
                 self.model.cancel(|wait| wait.client == client);
                 self.model.replies.remove(&client);
@@ -173,7 +174,7 @@ impl History {
         self.compare_status();
         (0..self.clients.len()).for_each(|client| self.close(client));
 
-        let last = self.connect(0);
+        let last = self.connect(PyTorch);
         let deletes = self
             .model
             .values
@@ -209,9 +210,9 @@ impl History {
     }
 
     fn random_op(&mut self, client: usize, dice: &mut Dice<'_>) -> Op {
-        let (version, key) = (self.clients[client].version, random_key(dice));
+        let (speaks, key) = (self.clients[client].speaks, random_key(dice));
         self.tags += 1;
-        let tag = (version == 2).then_some(self.tags);
+        let tag = (speaks == Native).then_some(self.tags);
         match dice.below(22) {
             0 | 1 => Op::Set(key, self.random_value(dice)),
             2 => {
@@ -232,11 +233,11 @@ impl History {
             13 => Op::MultiGet(self.random_keys(dice, 12)),
             // The verdict on a long write may follow the waits that it ends, which a tag would show.
             14 => {
-                let keys = self.random_keys(dice, if version == 2 { 3 } else { 6000 });
+                let keys = self.random_keys(dice, if speaks == Native { 3 } else { 6000 });
                 let value = if keys.len() > 3 { b"7".into() } else { self.random_value(dice) };
                 Op::MultiSet(keys.into_iter().map(|key| (key, value.clone())).collect())
             }
-            15 if version == 2 => {
+            15 if speaks == Native => {
                 Op::CancelTag(self.tags.saturating_sub(1 + dice.below(12) as u16))
             }
             15 => Op::CancelWait,

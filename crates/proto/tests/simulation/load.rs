@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use musterpoint_proto::store::{Budget, CloseReason, Config, Survey};
-use musterpoint_proto::wire::group::Departure;
+use musterpoint_proto::server::{Budget, CloseReason, Config, Survey};
+use musterpoint_proto::wire::Departure;
 
 use crate::model::{Key, Op, field, int};
+use crate::network::Speaks::{Native, PyTorch};
 use crate::network::{ALL, Network, bounded, network};
 
 /// A step that began within its budget may overrun by one request that cannot be split.
@@ -28,7 +29,7 @@ fn each(keys: &[Key], op: impl Fn(Key) -> Op) -> Vec<u8> {
 #[test]
 fn a_long_request_is_applied_at_one_moment_and_holds_up_no_ping() {
     let (mut network, keys) = (network(1 << 30), keys(30_000));
-    let [writer, reader, pinger] = [0; 3].map(|version| network.connect(version));
+    let [writer, reader, pinger] = [PyTorch; 3].map(|speaks| network.connect(speaks));
     network.send(writer, &set_all(&keys, b"v"));
     network.drain(writer);
     bounded(|| {
@@ -56,7 +57,7 @@ fn a_long_request_is_applied_at_one_moment_and_holds_up_no_ping() {
 #[test]
 fn a_long_request_whose_client_goes_leaves_nothing() {
     let (mut network, stored, absent) = (network(1 << 30), keys(20_000), keys(40_000));
-    let owner = network.connect(0);
+    let owner = network.connect(PyTorch);
     network.ask(owner, &set_all(&stored, b"v"));
     let before = network.totals().memory_bytes;
     let requests =
@@ -64,7 +65,7 @@ fn a_long_request_whose_client_goes_leaves_nothing() {
     for (request, steps) in
         requests.iter().map(Op::encode).zip([6, 2, 2]).chain([(set_all(&absent, b"w"), 1)])
     {
-        let peer = network.connect(0);
+        let peer = network.connect(PyTorch);
         network.send(peer, &request);
         network.drain(peer);
         (0..steps).for_each(|_| network.background(Budget::FULL));
@@ -83,7 +84,7 @@ fn a_long_request_whose_client_goes_leaves_nothing() {
 #[test]
 fn adding_to_a_long_run_of_spaces_does_not_scan_it_again() {
     let mut network = network(1 << 30);
-    let peer = network.connect(1);
+    let peer = network.connect(Native);
     network.ask(peer, &Op::Set(b"k".into(), vec![b' '; 8 << 20]).encode());
     network.total_work = 0;
     assert_eq!(
@@ -96,7 +97,7 @@ fn adding_to_a_long_run_of_spaces_does_not_scan_it_again() {
 #[test]
 fn small_appends_take_linear_work_and_stop_at_the_limit() {
     let mut network = network(1 << 20);
-    let peer = network.connect(1);
+    let peer = network.connect(Native);
     let replies = network.ask(peer, &Op::Append(b"k".into(), vec![7; 100]).encode().repeat(11_000));
     let applied = replies.iter().take_while(|&&verdict| verdict == 0).count();
     assert!((10_400..10_486).contains(&applied) && replies.ends_with(&[2, 1]));
@@ -107,10 +108,10 @@ fn small_appends_take_linear_work_and_stop_at_the_limit() {
 #[test]
 fn unread_listings_take_no_memory_and_show_their_own_moment() {
     let (mut network, keys) = (network(1 << 30), keys(30_000));
-    let owner = network.connect(0);
+    let owner = network.connect(PyTorch);
     network.ask(owner, &set_all(&keys, &[7; 100]));
     let stored = network.totals().memory_bytes;
-    let listers = [0; 3].map(|version| network.connect(version));
+    let listers = [PyTorch; 3].map(|speaks| network.connect(speaks));
     for lister in listers {
         network.peers[lister].is_deaf = true;
         network.ask(lister, &Op::ListKeys.encode());
@@ -139,7 +140,7 @@ fn crowds_of_waits_are_released_and_cancelled_a_budget_at_a_time() {
     let mut network = network(1 << 30);
     let waits: Vec<_> =
         (0..40_000).map(|tag| Op::Wait(vec![b"k".into()], Some(tag)).encode()).collect();
-    let [staying, leaving, cancelling, writer] = [2; 4].map(|version| network.connect(version));
+    let [staying, leaving, cancelling, writer] = [Native; 4].map(|speaks| network.connect(speaks));
     for peer in [staying, leaving, cancelling] {
         assert_eq!(network.ask(peer, &waits.concat()), []);
     }
@@ -164,7 +165,7 @@ fn crowds_of_waits_are_released_and_cancelled_a_budget_at_a_time() {
 #[test]
 fn a_wait_too_many_or_too_large_is_refused() {
     let mut network = network(300_000);
-    let (peer, wait) = (network.connect(2), Op::Wait(vec![b"k".into()], None).encode());
+    let (peer, wait) = (network.connect(Native), Op::Wait(vec![b"k".into()], None).encode());
     assert_eq!(network.ask(peer, &Op::Wait(keys(20_000), Some(1)).encode()), [1, 0, 2, 1]);
     assert_eq!(network.totals().memory_bytes, 0);
     let tagged = Op::Wait(vec![b"k".into()], Some(1)).encode();
@@ -175,17 +176,17 @@ fn a_wait_too_many_or_too_large_is_refused() {
 #[test]
 fn a_status_report_is_bounded_and_shared() {
     let mut network = network(16 << 20);
-    let waiter = network.connect(2);
+    let waiter = network.connect(Native);
     let long_key = |tag: u16| [&tag.to_le_bytes()[..], &[1; 300]].concat();
     let waits: Vec<_> =
         (0..4000).map(|tag| Op::Wait(vec![long_key(tag)], Some(tag)).encode()).collect();
     network.ask(waiter, &waits.concat());
 
-    let [first, gone, second] = [1; 3].map(|version| network.connect(version));
+    let [first, gone, second] = [Native; 3].map(|speaks| network.connect(speaks));
     [first, gone, second].into_iter().for_each(|peer| assert_eq!(network.ask(peer, &[129]), []));
     network.close(gone, Departure::Disconnected, Budget::SMALL);
     let mut survey = network.store.begin_survey();
-    let late = network.connect(1);
+    let late = network.connect(Native);
     network.ask(late, &[129]);
     let status = network.survey(&mut survey);
     let shown: usize = status.waits.iter().map(|wait| wait.keys[0].len()).sum();
@@ -207,7 +208,7 @@ fn large_requests_wait_their_turn_and_a_stalled_one_is_closed() {
     let (mut network, len) = (network(20 << 20), 1 << 20);
     let request = Op::Set(b"k".into(), vec![7; len]).encode();
     let (start, end) = request.split_at(len);
-    let peers = [1; 8].map(|version| network.connect(version));
+    let peers = [Native; 8].map(|speaks| network.connect(speaks));
     peers.into_iter().for_each(|peer| _ = network.ask(peer, start));
     // Two fit an eighth of the limit, and one more may go over it.
     let is_read = |network: &Network| peers.map(|peer| network.peers[peer].sent.is_empty());
@@ -236,7 +237,7 @@ fn large_requests_wait_their_turn_and_a_stalled_one_is_closed() {
 fn a_finished_request_gives_its_room_back() {
     let (mut network, len) = (network(20 << 20), 1 << 20);
     let request = Op::Set(b"k".into(), vec![7; len]).encode();
-    let peers = [1; 3].map(|version| network.connect(version));
+    let peers = [Native; 3].map(|speaks| network.connect(speaks));
     for _ in 0..3 {
         peers.into_iter().for_each(|peer| _ = network.ask(peer, &request[..len]));
         assert!(network.peers.iter().all(|peer| peer.sent.is_empty()));
@@ -247,7 +248,7 @@ fn a_finished_request_gives_its_room_back() {
 #[test]
 fn copying_counts_as_work_and_needs_a_full_turn() {
     let mut network = network(1 << 30);
-    let peer = network.connect(1);
+    let peer = network.connect(Native);
     network.ask(peer, &Op::Set(b"k".into(), vec![7; 4000]).encode());
     network.send(peer, &Op::Get(b"k".into()).encode().repeat(100));
     network.step(peer, ALL, Budget::SMALL);
@@ -264,7 +265,7 @@ fn copying_counts_as_work_and_needs_a_full_turn() {
 fn a_slow_sender_keeps_its_room() {
     let mut network = network(1 << 20);
     let request = Op::Set(b"k".into(), vec![7; 900_000]).encode();
-    let [slow, queued] = [1; 2].map(|version| network.connect(version));
+    let [slow, queued] = [Native; 2].map(|speaks| network.connect(speaks));
     network.ask(slow, &request[..100]);
     network.ask(queued, &request);
     for piece in request[100..].chunks(70_000) {
@@ -280,7 +281,7 @@ fn a_slow_sender_keeps_its_room() {
 fn lists_of_unknown_length_do_not_wait_for_each_other() {
     let mut network = network(8 << 20);
     let request = Op::Check(vec![vec![7; 4000]; 500]).encode();
-    let peers = [0; 6].map(|version| network.connect(version));
+    let peers = [PyTorch; 6].map(|speaks| network.connect(speaks));
     peers.into_iter().for_each(|peer| network.send(peer, &request));
     network.settle();
     assert!(network.peers.iter().all(|peer| peer.received == [1]));
@@ -290,7 +291,7 @@ fn lists_of_unknown_length_do_not_wait_for_each_other() {
 fn whoever_takes_the_buffers_past_their_limit_is_closed() {
     let mut network = Network::new(Config { max_buffered: 1000, ..Config::default() });
     let request = Op::Set(b"k".into(), vec![7; 900]).encode();
-    let [first, second, third, deaf] = [0; 4].map(|version| network.connect(version));
+    let [first, second, third, deaf] = [PyTorch; 4].map(|speaks| network.connect(speaks));
     [first, second].into_iter().for_each(|peer| _ = network.ask(peer, &request[..600]));
     network.ask(first, &request[600..]);
     network.ask(third, &request[..600]);
@@ -303,7 +304,7 @@ fn whoever_takes_the_buffers_past_their_limit_is_closed() {
 #[test]
 fn a_repeated_multi_get_is_answered_from_one_copy() {
     let (mut network, keys) = (network(1 << 30), keys(1000));
-    let (peer, request) = (network.connect(0), Op::MultiGet(keys.clone()).encode());
+    let (peer, request) = (network.connect(PyTorch), Op::MultiGet(keys.clone()).encode());
     for value in [[1; 50], [2; 50]] {
         network.ask(peer, &set_all(&keys, &value));
         let work = [(); 3].map(|()| {
@@ -318,9 +319,9 @@ fn a_repeated_multi_get_is_answered_from_one_copy() {
 #[test]
 fn the_store_resets_once_its_last_client_has_been_gone_for_the_delay() {
     let mut network = Network::new(Config { reset_after: Some(SECOND), ..Config::default() });
-    let observer = network.connect(2);
+    let observer = network.connect(Native);
     for (idle, keys) in [(SECOND / 2, 1), (SECOND / 2, 1), (SECOND, 0)] {
-        let peer = network.connect(0);
+        let peer = network.connect(PyTorch);
         network.ask(peer, &Op::Set(b"k".into(), vec![7; 300_000]).encode());
         assert_eq!(network.store.next_timeout().filter(|_| keys == 0 && network.resets > 0), None);
         network.close(peer, Departure::Disconnected, Budget::SMALL);

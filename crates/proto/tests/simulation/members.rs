@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use musterpoint_proto::greeting::Dialect;
-use musterpoint_proto::member::{GroupEvent, Member};
-use musterpoint_proto::store::Config;
-use musterpoint_proto::wire::group::{Join, Process};
-use musterpoint_proto::wire::{Fields, Version};
+use musterpoint_proto::group::member::{GroupEvent, Member};
+use musterpoint_proto::group::message::Join;
+use musterpoint_proto::server::Config;
+use musterpoint_proto::wire::Fields;
+use musterpoint_proto::wire::Process;
 
 use crate::network::Network;
+use crate::network::Speaks::Native;
 
 pub(crate) struct Driver {
     pub(crate) peer: usize,
@@ -24,17 +25,13 @@ pub(crate) fn join_message<'a>(size: usize, rank: Option<usize>, card: &'a [u8])
 impl Driver {
     pub(crate) fn join(
         network: &mut Network,
-        version: u8,
         join: Join<'_>,
         reports_progress: bool,
         deadline: Instant,
     ) -> Self {
-        let peer = network.connect(version);
-        let dialect = Dialect {
-            version: Version::shared_with(version.into()),
-            limits: Config::default().limits,
-        };
-        let member = Member::join(dialect, join, reports_progress, deadline, network.now).unwrap();
+        let peer = network.connect(Native);
+        let limits = Config::default().limits;
+        let member = Member::join(limits, join, reports_progress, deadline, network.now).unwrap();
         Self { peer, member }
     }
 

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use musterpoint_proto::store::Survey;
+use musterpoint_proto::server::Survey;
 
 use crate::dice::Dice;
 use crate::model::{Key, Op, field};
+use crate::network::Speaks::{Native, PyTorch};
 use crate::network::{Network, network};
 
 const FULL: [u8; 2] = [2, 1];
@@ -26,7 +27,7 @@ pub(crate) fn limit_is_exact(dice: &mut Dice<'_>) {
     // The memory after each write, and the reply to the last.
     let run = |limit| {
         let (mut network, mut reply) = (network(limit), Vec::new());
-        let peer = network.connect(1);
+        let peer = network.connect(Native);
         let apply = |write: &Op| {
             reply = network.ask(peer, &write.encode());
             network.totals().memory_bytes
@@ -47,7 +48,7 @@ fn overwriting_frees_nothing_that_an_unread_reply_holds() {
     let set = |byte| Op::Set(key.clone(), vec![byte; 300_000]).encode();
     for is_appended_to in [false, true] {
         let mut network = network(limit);
-        let [writer, reader] = [1, 0].map(|version| network.connect(version));
+        let [writer, reader] = [Native, PyTorch].map(|speaks| network.connect(speaks));
         network.ask(writer, &set(1));
         network.peers[reader].is_deaf = true;
         network.ask(reader, &Op::Get(key.clone()).encode());
@@ -88,7 +89,7 @@ fn values_and_waits_survive_compaction() {
         let (add, remove): (&dyn Fn(u16) -> Op, &dyn Fn(u16) -> Op) =
             if are_waits { (&wait, &Op::CancelTag) } else { (&set, &delete) };
         let mut network = network(16 << 20);
-        let [peer, other] = [2; 2].map(|version| network.connect(version));
+        let [peer, other] = [Native; 2].map(|speaks| network.connect(speaks));
         network.ask(peer, &all(&Vec::from_iter(0..2000), add));
         // The first third leaves too few holes to be worth moving anything.
         let (first, rest) = drop.split_at(500);
@@ -109,7 +110,7 @@ fn values_and_waits_survive_compaction() {
 #[test]
 fn freed_buffers_go_after_a_second_and_take_no_key_with_them() {
     let mut network = network(1 << 30);
-    let peer = network.connect(0);
+    let peer = network.connect(PyTorch);
     for value in [vec![7; 1 << 20], vec![7; 1 << 20], vec![8]] {
         network.ask(peer, &Op::Set(b"k".into(), value).encode());
     }

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use crate::network::Speaks;
+
 pub(crate) type Key = Vec<u8>;
 
 #[derive(Debug, Clone)]
@@ -98,12 +100,13 @@ pub(crate) struct Model {
 
 impl Model {
     /// Gives `false` if the request closes the connection.
-    pub(crate) fn apply(&mut self, client: usize, version: u8, op: &Op) -> bool {
-        let applied = |rest: Vec<u8>| [&[0][..usize::from(version > 0)], &rest].concat();
+    pub(crate) fn apply(&mut self, client: usize, speaks: Speaks, op: &Op) -> bool {
+        let applied =
+            |rest: Vec<u8>| [&[0][..usize::from(speaks == Speaks::Native)], &rest].concat();
         let (mut written, mut count) = (Vec::new(), usize::MAX);
         let reply = match op.clone() {
             Op::Set(key, value) => {
-                return self.apply(client, version, &Op::MultiSet(vec![(key, value)]));
+                return self.apply(client, speaks, &Op::MultiSet(vec![(key, value)]));
             }
             Op::MultiSet(pairs) => {
                 written.extend(pairs.iter().map(|(key, _)| key.clone()));
@@ -177,7 +180,7 @@ impl Model {
                 Some(if found { verdict(Some(tag), [1, 0]) } else { vec![] })
             }
         };
-        if reply.is_none() && version == 0 {
+        if reply.is_none() && speaks == Speaks::PyTorch {
             return false;
         }
         self.reply(client, reply.unwrap_or(vec![2, 2]));

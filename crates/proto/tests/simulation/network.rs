@@ -7,9 +7,10 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use bytes::BufMut;
+use musterpoint_proto::server::*;
 use musterpoint_proto::status::{Status, Totals};
-use musterpoint_proto::store::*;
-use musterpoint_proto::wire::group::Departure;
+use musterpoint_proto::wire::Departure;
+use musterpoint_proto::wire::VERSION;
 use musterpoint_util::RecvBuffer;
 
 use crate::dice::Dice;
@@ -64,8 +65,8 @@ impl Network {
         Self { store, now, peers, longest_step: 0, total_work: 0, resets: 0, owners, tokens: 0 }
     }
 
-    /// Connects a client. For a `version` above 0 it says HELLO, and the reply is discarded.
-    pub(crate) fn connect(&mut self, version: u8) -> usize {
+    /// Connects a client. A native one says HELLO, and the reply is discarded.
+    pub(crate) fn connect(&mut self, speaks: Speaks) -> usize {
         let index = self.peers.len();
         let id = self.store.open(([127, 0, 0, 1], index as u16).into(), None);
         self.owners.resize(self.owners.len().max(id.index() + 1), 0);
@@ -81,8 +82,8 @@ impl Network {
             stop: Stop::NeedsInput(1),
             is_woken: false,
         });
-        if version > 0 {
-            self.send(index, &[128, version, 0, 0, 0]);
+        if speaks == Speaks::Native {
+            self.send(index, &[&[128][..], &VERSION.to_le_bytes()].concat());
             self.drain(index);
             self.peers[index].received.clear();
         }
@@ -255,4 +256,11 @@ pub(crate) fn network(max_memory: usize) -> Network {
 /// Repeats `step` while it gives `true`, and turns a livelock into a failure.
 pub(crate) fn bounded(mut step: impl FnMut() -> bool) {
     assert!((0..100_000).any(|_| !step()), "it never comes to rest");
+}
+
+/// Which operations a client may use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Speaks {
+    PyTorch,
+    Native,
 }

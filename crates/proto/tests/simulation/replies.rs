@@ -1,7 +1,7 @@
 //! A client's reading of replies, however they are split.
 
 use bytes::BufMut;
-use musterpoint_proto::wire::reply::{Decoder, Reply, Shape, Values, WaitOutcome};
+use musterpoint_proto::kv::reply::{Decoder, Reply, Shape, Values, WaitOutcome};
 use musterpoint_proto::wire::{ProtocolViolation, Refusal};
 use musterpoint_util::RecvBuffer;
 

@@ -8,7 +8,7 @@ use etcdrs::{Client, LeaseId, Revision, RevokeLeaseErrorKind};
 use futures::{StreamExt, TryStreamExt};
 use musterpoint_connector::Endpoint;
 use musterpoint_proto::job::election::{Request, Seat, Stored, View, Write};
-use musterpoint_proto::wire::job::Record;
+use musterpoint_proto::job::message::Record;
 use musterpoint_util::Printable;
 
 use super::Failure;

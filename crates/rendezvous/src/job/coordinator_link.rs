@@ -8,12 +8,12 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures::FutureExt;
+use musterpoint_proto::group::member::GRACE;
 use musterpoint_proto::job::election::Revision;
+use musterpoint_proto::job::message::Event;
 use musterpoint_proto::job::{Node, NodeEvent};
-use musterpoint_proto::member::GRACE;
-use musterpoint_proto::wire::group::decode;
-use musterpoint_proto::wire::job::Event;
-use musterpoint_store_link::StoreLink;
+use musterpoint_proto::wire::decode;
+use musterpoint_store::link::StoreLink;
 use musterpoint_util::timeout;
 use tokio::time::{Instant, sleep_until};
 
@@ -155,7 +155,7 @@ impl CoordinatorLink {
             .iter()
             .for_each(|observer| observer(&link.store, self.locator.hosted()));
         self.addrs = link.addrs;
-        self.state = State::Connected(Box::new(link.supervise(self.job.silence)));
+        self.state = State::Connected(Box::new(link.with_heartbeats(self.job.silence)));
         node.connected(self.addrs.1.ip(), now());
     }
 

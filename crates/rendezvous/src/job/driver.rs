@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Fuse, OptionFuture};
+use musterpoint_proto::group::member::GRACE;
+use musterpoint_proto::job::message::{Ending, Outcome, Reach, RoundId, Standing};
 use musterpoint_proto::job::{Node, NodeEvent, Settings};
-use musterpoint_proto::member::GRACE;
-use musterpoint_proto::wire::group::Departure;
-use musterpoint_proto::wire::job::{Ending, Outcome, Reach, RoundId, Standing};
+use musterpoint_proto::wire::Departure;
 use musterpoint_store::Server;
 use musterpoint_util::{expiry, timeout};
 use tokio::sync::{mpsc, watch};

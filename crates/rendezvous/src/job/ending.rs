@@ -1,7 +1,8 @@
 use std::fmt;
 
-use musterpoint_proto::wire::group::{Departure, Failure};
-use musterpoint_proto::wire::job::{Ending, MAX_REASON_LEN};
+use musterpoint_proto::group::message::Failure;
+use musterpoint_proto::job::message::{Ending, MAX_REASON_LEN};
+use musterpoint_proto::wire::Departure;
 
 use crate::Error;
 use crate::builder::this_process;

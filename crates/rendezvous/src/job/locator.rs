@@ -11,7 +11,7 @@ use futures::future::BoxFuture;
 use musterpoint_proto::job::election::Revision;
 use musterpoint_proto::job::{Node, NodeEvent};
 use musterpoint_store::Server;
-use musterpoint_store_link::StoreLink;
+use musterpoint_store::link::StoreLink;
 use tokio::time::Instant;
 
 #[cfg(feature = "etcd")]

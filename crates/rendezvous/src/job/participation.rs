@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use musterpoint_connector::{Endpoint, Retry};
 use musterpoint_proto::greeting::Role;
-use musterpoint_proto::wire::group::Departure;
-use musterpoint_proto::wire::job::{self, Ending, Reach};
+use musterpoint_proto::job::message::{self as job, Ending, Reach};
+use musterpoint_proto::wire::Departure;
 use musterpoint_store::Server;
-use musterpoint_store_link::{OpenError, StoreLink};
+use musterpoint_store::link::{OpenError, StoreLink};
 use musterpoint_util::deadline_in;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
@@ -45,7 +45,7 @@ impl Participation {
         let joining = async {
             let (deadline, store) = (deadline_in(job.silence), store_of(&round, coordinator)?);
             let nearest = hosted.as_ref().map_or(store.clone(), |own| own.local_addr().into());
-            let link = reach(&job, nearest, hosted.as_deref()).await?.supervise(job.silence);
+            let link = reach(&job, nearest, hosted.as_deref()).await?.with_heartbeats(job.silence);
             let settings = group_settings(&job, &round, rank);
             Ok((settings.join_over(link, hosted.is_some(), Some(to_send), deadline).await?, store))
         };

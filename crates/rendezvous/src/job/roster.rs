@@ -1,6 +1,6 @@
 use std::fmt;
 
-use musterpoint_proto::wire::job;
+use musterpoint_proto::job::message;
 
 use crate::Ranks;
 
@@ -10,7 +10,7 @@ use crate::Ranks;
 /// 2 of 4 nodes have come: 0 (host node-0, pid 71), 2 (host node-2, pid 69); missing node ranks 1, 3
 /// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Roster(pub(super) job::Roster);
+pub struct Roster(pub(super) message::Roster);
 
 impl Roster {
     /// How many nodes are waiting for a round.

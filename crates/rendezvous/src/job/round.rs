@@ -2,8 +2,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use musterpoint_proto::wire::group::Departure;
-use musterpoint_proto::wire::job::{self, Ending, MAX_DATA_LEN};
+use musterpoint_proto::job::message::{self as job, Ending, MAX_DATA_LEN};
+use musterpoint_proto::wire::Departure;
 use musterpoint_store::Server;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 

@@ -7,7 +7,7 @@ use futures::future;
 use musterpoint_connector::{Connector, Endpoint};
 use musterpoint_framing::Framed;
 use musterpoint_handshake as handshake;
-use musterpoint_proto::wire::Gathered;
+use musterpoint_proto::group::Gathered;
 use musterpoint_transport::Security;
 use tokio::time::Instant;
 

@@ -1,7 +1,7 @@
 //! Barriers on a key, in each of the forms that PyTorch has.
 
+use musterpoint_proto::kv::reply::Shape;
 use musterpoint_proto::wire::op;
-use musterpoint_proto::wire::reply::Shape;
 use musterpoint_util::Printable;
 use tokio::time::Instant;
 

@@ -5,12 +5,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use musterpoint_connector::{Connector, Endpoint, ToEndpoint};
 use musterpoint_proto::greeting::Role;
-use musterpoint_proto::wire::reply::{Shape, Values};
-use musterpoint_proto::wire::{Version, op};
+use musterpoint_proto::kv::reply::{Shape, Values};
+use musterpoint_proto::wire::op;
 use musterpoint_util::timeout;
 
+use super::connection::Connection;
 use super::features::Features;
-use super::link::Link;
 use super::parking::Parking;
 use super::pipeline::Pipeline;
 use super::{Client, Shared};
@@ -111,7 +111,7 @@ impl ClientBuilder {
     /// Cancel safe: it changes nothing.
     pub async fn status(&self, endpoint: impl ToEndpoint) -> Result<Status, Error> {
         let (mut link, store) = self.open_as(endpoint, Role::Observer).await?;
-        if link.dialect.version == Version::PyTorch {
+        if !link.dialect.is_native {
             return Err(Cause::Unsupported(store).into());
         }
         link.queue(&[op::STATUS]);
@@ -127,7 +127,10 @@ impl ClientBuilder {
         })
     }
 
-    pub(super) async fn open(&self, endpoint: impl ToEndpoint) -> Result<(Link, Endpoint), Cause> {
+    pub(super) async fn open(
+        &self,
+        endpoint: impl ToEndpoint,
+    ) -> Result<(Connection, Endpoint), Cause> {
         self.open_as(endpoint, Role::Client { pid: std::process::id() }).await
     }
 
@@ -135,11 +138,11 @@ impl ClientBuilder {
         &self,
         endpoint: impl ToEndpoint,
         role: Role,
-    ) -> Result<(Link, Endpoint), Cause> {
+    ) -> Result<(Connection, Endpoint), Cause> {
         let connector = self.connector.clone().timeout(self.timeout);
         let greet = |stream, store| async move {
             let stream = self.security.connect(stream).await?;
-            Ok((Link::greet(stream, role, self.max_reply_len).await?, store))
+            Ok((Connection::greet(stream, role, self.max_reply_len).await?, store))
         };
         connector.connect_with_endpoint(endpoint, greet).await.map_err(Cause::Connect)
     }

@@ -1,7 +1,7 @@
 //! Reading and writing keys.
 
 use bytes::{Buf, Bytes};
-use musterpoint_proto::wire::reply::{Shape, Values};
+use musterpoint_proto::kv::reply::{Shape, Values};
 use musterpoint_proto::wire::{Fields, YES, op};
 
 use super::Client;

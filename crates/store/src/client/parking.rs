@@ -10,14 +10,14 @@ mod tagged;
 use std::io;
 use std::time::Duration;
 
-use musterpoint_proto::wire::reply::WaitOutcome;
-use musterpoint_proto::wire::{Version, op};
+use musterpoint_proto::kv::reply::WaitOutcome;
+use musterpoint_proto::wire::op;
 use musterpoint_util::timeout_at;
 use tokio::time::{Instant, sleep};
 
 use self::dedicated::Pool;
 use self::tagged::Tagged;
-use super::link::Link;
+use super::connection::Connection;
 use super::{Client, GRACE};
 use crate::error::Cause;
 
@@ -41,7 +41,7 @@ impl Client {
         let request = self.key_list(op::WAIT, keys)?;
         let Parking { tagged, pool } = &self.shared.parking;
         let polling = self.poll_until(|| self.check_untimed(keys), deadline);
-        if self.has_tags() {
+        if !self.is_pytorch() {
             tokio::select! {
                 biased;
                 slot = tagged.slot() => self.parked(tagged.park(self, slot, request, deadline), deadline).await,
@@ -64,7 +64,7 @@ impl Client {
         deadline: Instant,
     ) -> Result<bool, Cause> {
         let Parking { tagged, pool } = &self.shared.parking;
-        if self.has_tags() {
+        if !self.is_pytorch() {
             let parking = async { tagged.park(self, tagged.slot().await, request, deadline).await };
             return self.parked(parking, deadline).await;
         }
@@ -97,7 +97,7 @@ impl Client {
     }
 
     /// Opens a further connection to the same server.
-    pub(super) async fn open_another(&self) -> Result<Link, Cause> {
+    pub(super) async fn open_another(&self) -> Result<Connection, Cause> {
         let builder = self.shared.builder.clone().timeout(self.timeout.max(GRACE / 2));
         let link = match builder.open(self.shared.addr).await {
             Err(Cause::Connect(error))
@@ -110,10 +110,6 @@ impl Client {
         // If the shared connection still works, the new one has not reached a restarted server.
         self.round_trip().await?;
         Ok(link)
-    }
-
-    fn has_tags(&self) -> bool {
-        self.shared.dialect.version >= Version::V2
     }
 
     /// Runs a wait that cancels itself at the deadline, for as long as the server can be believed.

@@ -6,10 +6,10 @@ use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use musterpoint_proto::wire::reply::{Reply, Shape};
+use musterpoint_proto::kv::reply::{Reply, Shape};
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
-use super::link::Link;
+use super::connection::Connection;
 
 /// Past either of these, calls wait their turn, so a stalled server costs bounded memory.
 const MAX_IN_FLIGHT: usize = 4096;
@@ -32,7 +32,7 @@ pub(super) struct Pipeline {
 }
 
 impl Pipeline {
-    pub(super) fn start(link: Link) -> Self {
+    pub(super) fn start(link: Connection) -> Self {
         let (calls, queued) = mpsc::channel(CALL_QUEUE);
         let (_alive, mut dropped) = oneshot::channel();
         let loss = Arc::new(SetOnce::new());
@@ -61,7 +61,7 @@ impl Pipeline {
 }
 
 struct Driver {
-    link: Link,
+    link: Connection,
     queued: mpsc::Receiver<Call>,
     in_flight: VecDeque<(Shape, oneshot::Sender<Reply>)>,
     loss: Arc<SetOnce<Arc<io::Error>>>,

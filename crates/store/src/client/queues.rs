@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use musterpoint_proto::kv::reply::{Reply, Shape, Values};
 use musterpoint_proto::wire::op;
-use musterpoint_proto::wire::reply::{Reply, Shape, Values};
 use musterpoint_util::timeout_at;
 use tokio::sync::oneshot;
 use tokio::time::sleep;

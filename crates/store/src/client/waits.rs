@@ -1,7 +1,7 @@
 //! Waiting for keys, and naming those that never came.
 
 use bytes::Bytes;
-use musterpoint_proto::wire::reply::Shape;
+use musterpoint_proto::kv::reply::Shape;
 use musterpoint_proto::wire::{YES, op};
 use tokio::time::Instant;
 

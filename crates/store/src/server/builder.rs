@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use musterpoint_acceptor::{Acceptor, AllowList, Cidr, Failure, FailureKind};
-use musterpoint_proto::store::Config;
+use musterpoint_proto::server::Config;
 use musterpoint_proto::wire::DISCOVERY_KEY;
 use tokio::sync::oneshot;
 

@@ -14,8 +14,8 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::BufMut;
-use musterpoint_proto::store::{Budget, CloseReason, ConnectionId, Output, Stop, Turn};
-use musterpoint_proto::wire::group::Departure;
+use musterpoint_proto::server::{Budget, CloseReason, ConnectionId, Output, Stop, Turn};
+use musterpoint_proto::wire::Departure;
 use musterpoint_transport::Stream;
 use musterpoint_util::{RecvBuffer, timeout, watch_host};
 use tokio::io::{AsyncReadExt, AsyncWrite};

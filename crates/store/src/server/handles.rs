@@ -2,7 +2,7 @@
 
 use std::task::Waker;
 
-use musterpoint_proto::store::ConnectionId;
+use musterpoint_proto::server::ConnectionId;
 use musterpoint_transport::Stream;
 
 #[derive(Debug, Default)]

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::Fuse;
-use musterpoint_proto::store::Budget;
+use musterpoint_proto::server::Budget;
 use musterpoint_util::expiry;
 use tokio::task::yield_now;
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use musterpoint_proto::store::{Budget, Store, Survey};
+use musterpoint_proto::server::{Budget, Store, Survey};
 
 /// A [`Status`](crate::status::Status) whose JSON is still being written.
 pub(super) struct Report {

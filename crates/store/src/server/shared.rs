@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
-use musterpoint_proto::store::{Config, Event, Store};
+use musterpoint_proto::server::{Config, Event, Store};
 use musterpoint_util::lock;
 use tokio::sync::{Notify, Semaphore, SetOnce};
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::launch::relay::Relay;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use musterpoint_proto::wire::relay::{Board, Call, Event, Role};
+use musterpoint_proto::relay::message::{Board, Call, Event, Role};
 use musterpoint_rendezvous::{Connector, Endpoint, Security};
 use musterpoint_store::Server;
 use tokio::sync::watch;

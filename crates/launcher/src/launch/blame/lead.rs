@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use crate::launch::relay::Relay;
 use humantime::format_duration;
+use musterpoint_proto::relay::message::{Board, Call, Event, MAX_REPORT_LINES, Target};
 use musterpoint_proto::status::Status;
-use musterpoint_proto::wire::group::MAX_TEXT_LEN;
-use musterpoint_proto::wire::relay::{Board, Call, Event, MAX_REPORT_LINES, Target};
+use musterpoint_proto::wire::MAX_TEXT_LEN;
 use musterpoint_store::Server;
 use musterpoint_util::{deadline_in, timeout_at};
 use tokio::sync::watch;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 
+use musterpoint_proto::relay::message::host;
 use musterpoint_proto::status::{Ranks, Status, Wait};
-use musterpoint_proto::wire::relay::host;
 
 use super::survey::Survey;
 use super::verdict::STALE_KEYS;

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use musterpoint_proto::relay::message::Visit;
 use musterpoint_proto::status::Ranks;
-use musterpoint_proto::wire::relay::Visit;
 use serde::{Deserialize, Serialize};
 
 use crate::launch::children::processes;

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::wire::relay::Visit;
+use musterpoint_proto::relay::message::Visit;
 use nix::sys::signal::{SIGKILL, SIGPIPE, SIGTERM};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use musterpoint_proto::wire::group::Process;
-use musterpoint_proto::wire::relay::{Call, Event, Role, Target};
+use musterpoint_proto::relay::message::{Call, Event, Role, Target};
+use musterpoint_proto::wire::Process;
 use musterpoint_rendezvous::{Connector, Endpoint, Security};
 use musterpoint_store::Server;
 use musterpoint_util::timeout;

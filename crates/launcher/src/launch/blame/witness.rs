@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::launch::relay::Relay;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use musterpoint_proto::wire::relay::{Call, Event, Target};
+use musterpoint_proto::relay::message::{Call, Event, Target};
 use musterpoint_util::timeout;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;

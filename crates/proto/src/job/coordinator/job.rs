@@ -28,7 +28,7 @@ use super::round::{LastRound, Phase};
 use super::{Outbox, Peer};
 use crate::job::NAME_HOLD;
 use crate::job::history::History;
-use crate::wire::job::{
+use crate::job::message::{
     Call, Ending, Enlistment, Event, NodeCount, Outcome, Reach, RoundId, Standing,
 };
 

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use hashbrown::HashMap;
 
 use super::Peer;
-use crate::wire::group::Process;
+use crate::wire::Process;
 
 /// A node's place in the order of arrival.
 pub(super) type Arrival = u64;

@@ -1,7 +1,7 @@
 //! Chooses the members of the next round, and their ranks.
 
 use super::nodes::{Node, Nodes, Role};
-use crate::wire::job::NodeCount;
+use crate::job::message::NodeCount;
 
 /// The members in the order of their ranks. At least `count.min` nodes must be waiting.
 pub(super) fn plan(nodes: &Nodes, count: NodeCount) -> Vec<&Node> {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use musterpoint_util::after;
 
-use crate::wire::group::Process;
-use crate::wire::job::{Ending, Round};
+use crate::job::message::{Ending, Round};
+use crate::wire::Process;
 
 /// How many members that have gone are remembered by name.
 pub(super) const NAMES_KEPT: usize = 8;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{Node, NodeEvent};
-use crate::wire::job::{
+use crate::job::message::{
     Call, Ending, Introduction, Outcome, Progress, Record, Round, RoundId, Standing,
 };
 

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use musterpoint_proto::job::election::{Lease, Request, Revision, Seat, Stored, View, Write};
+use musterpoint_proto::job::message::{Progress, Record, Round};
 use musterpoint_proto::job::{Coordinator, Election};
-use musterpoint_proto::wire::job::{Progress, Record, Round};
 
 use super::links::Server;
 use super::{Cluster, Host, Leak, SILENCE, trace, ways};

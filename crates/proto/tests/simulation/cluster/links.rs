@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use musterpoint_proto::job::Coordinator;
-use musterpoint_proto::wire::group::decode;
-use musterpoint_proto::wire::job::{Call, Event};
+use musterpoint_proto::job::message::{Call, Event};
+use musterpoint_proto::wire::decode;
 
 use super::{Cluster, Host, Leak, SILENCE, trace, ways};
 use crate::Dice;

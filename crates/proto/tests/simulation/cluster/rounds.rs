@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use musterpoint_proto::wire::group::Departure;
-use musterpoint_proto::wire::job::{Ending, Reach, Round};
+use musterpoint_proto::job::message::{Ending, Reach, Round};
+use musterpoint_proto::wire::Departure;
 
 use super::{Cluster, GRACE, SILENCE, State, process};
 use crate::Dice;

@@ -10,10 +10,10 @@ use musterpoint_acceptor::Acceptor;
 use musterpoint_connector::{Endpoint, Retry};
 use musterpoint_proto::greeting::Role;
 use musterpoint_proto::job::election::{Request, Revision, View};
+use musterpoint_proto::job::message::Standing;
 use musterpoint_proto::job::{Election, Node, NodeEvent};
-use musterpoint_proto::wire::job::Standing;
 use musterpoint_store::Server;
-use musterpoint_store_link::StoreLink;
+use musterpoint_store::link::StoreLink;
 use musterpoint_util::{expiry, timeout};
 use tokio::time::Instant;
 
@@ -192,7 +192,7 @@ impl Locator for Elected {
                 |from| hosted.upgrade().into_iter().for_each(|own| own.allow_connection(from));
             let link =
                 StoreLink::open(connector, &job.security, endpoint.into(), Role::Observer, admit);
-            Ok(link.await?.with_jobs()?)
+            Ok(link.await?)
         };
         Some(dial.boxed())
     }

@@ -11,7 +11,7 @@ use musterpoint_proto::greeting::Role;
 use musterpoint_proto::job::election::Revision;
 use musterpoint_proto::job::{Node, NodeEvent};
 use musterpoint_store::Server;
-use musterpoint_store_link::{OpenError, StoreLink};
+use musterpoint_store::link::{OpenError, StoreLink};
 use musterpoint_util::deadline_in;
 use tokio::time::Instant;
 
@@ -77,7 +77,7 @@ impl Locator for Fixed {
                     open().await
                 }
             };
-            Ok(link?.with_jobs()?)
+            Ok(link?)
         };
         Some(dial.boxed())
     }

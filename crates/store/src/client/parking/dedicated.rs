@@ -5,14 +5,14 @@
 use std::io;
 use std::sync::Mutex;
 
-use musterpoint_proto::wire::reply::{Shape, WaitOutcome};
+use musterpoint_proto::kv::reply::{Shape, WaitOutcome};
 use musterpoint_proto::wire::{NO, ProtocolViolation, REFUSED, YES, op};
 use musterpoint_util::{lock, timeout_at};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 
 use crate::client::Client;
-use crate::client::link::Link;
+use crate::client::connection::Connection;
 use crate::error::Cause;
 
 /// Far below the usual limit of 1,024 descriptors, even with several clients in a process.
@@ -24,7 +24,7 @@ pub(super) struct Pool {
     slots: Semaphore,
     /// One more connection, for requests that are cancelled as soon as they are sent.
     brief: Semaphore,
-    idle: Mutex<Vec<Link>>,
+    idle: Mutex<Vec<Connection>>,
 }
 
 impl Default for Pool {
@@ -88,7 +88,10 @@ impl Pool {
     }
 }
 
-async fn await_outcome(link: &mut Link, deadline: Option<Instant>) -> io::Result<WaitOutcome> {
+async fn await_outcome(
+    link: &mut Connection,
+    deadline: Option<Instant>,
+) -> io::Result<WaitOutcome> {
     let verdict = Shape { verdict: true, ..Shape::fixed(0) };
     if let Some(deadline) = deadline
         && let Ok(reply) = timeout_at(deadline, link.reply(verdict)).await
@@ -99,7 +102,7 @@ async fn await_outcome(link: &mut Link, deadline: Option<Instant>) -> io::Result
     let outcome = match link.read_byte().await? {
         NO => return Ok(WaitOutcome::Cancelled),
         YES => WaitOutcome::Released,
-        REFUSED => WaitOutcome::Refused(link.read_byte().await?.into()),
+        REFUSED => WaitOutcome::Refused(link.read_byte().await?.try_into()?),
         other => return Err(ProtocolViolation::ReplyCode(other).into()),
     };
     // The cancellation is answered even when it came too late.

@@ -5,15 +5,15 @@ use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use musterpoint_proto::kv::reply::{Shape, WaitOutcome};
 use musterpoint_proto::wire::op;
-use musterpoint_proto::wire::reply::{Shape, WaitOutcome};
 use musterpoint_util::timeout_at;
 use slab::Slab;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 
 use crate::client::Client;
-use crate::client::link::Link;
+use crate::client::connection::Connection;
 use crate::client::pipeline::unasked_reply;
 use crate::error::Cause;
 
@@ -117,7 +117,7 @@ impl Drop for CancelOnDrop {
 }
 
 struct Driver {
-    link: Link,
+    link: Connection,
     queued: mpsc::UnboundedReceiver<Command>,
     /// By tag.
     parked: Slab<Parked>,

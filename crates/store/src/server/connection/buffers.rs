@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use bytes::BufMut;
-use musterpoint_proto::store::Output;
+use musterpoint_proto::server::Output;
 use musterpoint_util::RecvBuffer;
 
 /// A leftover up to this size moves back to the thread's buffer, where a whole read fits behind it.

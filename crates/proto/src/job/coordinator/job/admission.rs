@@ -6,7 +6,7 @@ use musterpoint_util::after;
 
 use super::{Job, Node, Outbox, Peer, Role};
 use crate::job::coordinator::round::{LastRound, Phase};
-use crate::wire::job::{
+use crate::job::message::{
     Conflict, Ending, Enlistment, Event, Introduction, MAX_NODES, Outcome, Standing,
 };
 

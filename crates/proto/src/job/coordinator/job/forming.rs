@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::{Job, LastRound, Outbox, Phase, Role};
 use crate::job::coordinator::plan::plan;
-use crate::wire::job::{Event, Outcome, Progress, Record, Round, RoundId};
+use crate::job::message::{Event, Outcome, Progress, Record, Round, RoundId};
 
 /// How many members of each round keep the job's history. It is lost only with all of them.
 const HISTORY_KEEPERS: usize = 8;

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::{History, Job, LastRound, Outbox, Peer, Role};
-use crate::wire::job::{Event, Outcome, Round, Standing};
+use crate::job::message::{Event, Outcome, Round, Standing};
 
 impl Job {
     /// Acts on a round that `peer` knows of. Gives `false` if its run has to stop.

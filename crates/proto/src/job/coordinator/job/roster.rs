@@ -6,9 +6,9 @@ use rangemap::RangeSet;
 
 use super::{Job, Node, Outbox, Peer, Role};
 use crate::job::coordinator::round::{LastRound, NAMES_KEPT, Phase};
-use crate::status::Ranks;
-use crate::wire::group::encode;
-use crate::wire::job::{Event, Roster, Stage};
+use crate::job::message::{Event, Roster, Stage};
+use crate::ranks::Ranks;
+use crate::wire::encode;
 
 /// A roster takes a pass over all nodes, so in a larger job than this, one is shared for a moment.
 const SHARED_FROM: usize = 64;

@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use super::{Job, Node, Role};
 use crate::job::coordinator::round::Phase;
-use crate::status::{self, shown};
-use crate::wire::job::Outcome;
+use crate::job::message::Outcome;
+use crate::status::{self};
+use crate::text::shown;
 
 const NODES_SHOWN: usize = 2048;
 

@@ -1,0 +1,363 @@
+//! Groups: forming them, and telling the members when one fails.
+//!
+//! A failed group is forgotten at once, and its name is free as soon as any member has left.
+
+mod attendance_cache;
+mod collective;
+mod forming;
+mod group;
+mod result;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use hashbrown::HashMap;
+use rangemap::RangeSet;
+use slab::Slab;
+
+use self::attendance_cache::Purpose;
+use self::forming::Ticket;
+use self::group::{Formed, Group, Phase};
+use super::message::{
+    Call, Event, Failure, Join, MAX_CARD_LEN, MAX_GROUP_SIZE, MAX_RESULT_LEN, Seat,
+};
+use crate::connection::Connections;
+use crate::connection::outgoing::{Outgoing, Rope};
+use crate::job::message::Ending;
+use crate::kv::keyspace::Room;
+use crate::memory::budget::{Budget, PER_KEY};
+use crate::memory::ledger::{Charge, Ledger};
+use crate::status;
+use crate::wire::ConnectionId;
+use crate::wire::ProtocolViolation;
+use crate::wire::{Departure, MAX_TEXT_LEN, Process, encode};
+
+const MEMBER_COST: usize = 256;
+const MIN_WINDOW: usize = 4 << 10;
+
+#[derive(Debug)]
+pub(crate) struct Groups {
+    groups: Slab<Group>,
+    by_name: HashMap<Arc<str>, usize>,
+    members: HashMap<ConnectionId, Box<Member>>,
+    ledger: Ledger,
+}
+
+#[derive(Debug)]
+struct Member {
+    /// `None` once the group has failed. The member may still be fetching an earlier result.
+    group: Option<usize>,
+    ticket: Ticket,
+    card: Bytes,
+    process: Process,
+    hosts_store: bool,
+    is_remote: bool,
+    window: usize,
+    /// The parts of its next contribution that have come so far.
+    upload: Option<(Vec<u8>, Charge)>,
+    /// The part of a result that it has yet to ask for.
+    unsent: Option<Rope>,
+    _charge: Charge,
+}
+
+/// What the rest of the store knows about a call.
+pub(crate) struct Caller<'a> {
+    pub(crate) id: ConnectionId,
+    pub(crate) is_remote: bool,
+    /// The request, if it has an allocation to itself.
+    pub(crate) source: Option<&'a Bytes>,
+    pub(crate) room: Room,
+    pub(crate) max_contribution: usize,
+    pub(crate) budget: &'a mut Budget,
+    pub(crate) now: Instant,
+    pub(crate) new_token: &'a mut dyn FnMut() -> [u64; 2],
+}
+
+impl Groups {
+    pub(crate) fn new(ledger: Ledger) -> Self {
+        Self { groups: Slab::new(), by_name: HashMap::new(), members: HashMap::new(), ledger }
+    }
+
+    #[inline]
+    pub(crate) fn cost(&self) -> usize {
+        self.ledger.total()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.groups.len()
+    }
+
+    /// The number of slots that [`describe`](Self::describe) may find a group in.
+    pub(crate) fn slots(&self) -> usize {
+        self.groups.capacity()
+    }
+
+    pub(crate) fn describe(
+        &self,
+        slot: usize,
+        budget: &mut Budget,
+        now: Instant,
+    ) -> Option<status::Group> {
+        Some(self.groups.get(slot)?.describe(budget, now))
+    }
+
+    pub(crate) fn call(
+        &mut self,
+        caller: &mut Caller<'_>,
+        call: Call<'_>,
+        connections: &mut Connections,
+    ) -> Result<(), ProtocolViolation> {
+        let id = caller.id;
+        match (call, self.members.get(&id).and_then(|member| member.group)) {
+            (Call::Join(join), _) => {
+                if !is_valid(&join) || self.members.contains_key(&id) {
+                    return Err(ProtocolViolation::GroupMessage);
+                }
+                if let Err(failure) = self.join(caller, join, connections) {
+                    post(connections, id, &Event::Failed(failure));
+                }
+            }
+            (Call::More, _) => self.send_more(id, connections)?,
+            (Call::Leave, _) => {
+                self.depart(id, Departure::Left, connections, caller.budget);
+                post(connections, id, &Event::Left);
+            }
+            (Call::Abort(reason), _) if reason.len() > MAX_TEXT_LEN => {
+                return Err(ProtocolViolation::GroupMessage);
+            }
+            (Call::Abort(reason), _) => {
+                self.depart(id, Departure::Aborted(reason.into()), connections, caller.budget);
+            }
+            // The group has failed, and the caller is about to read that.
+            (_, None) => {}
+            (Call::Part(part), Some(group)) => match self.add_part(caller, part)? {
+                Ok(()) => post(connections, id, &Event::PartReceived),
+                Err(failure) => self.fail(group, failure, connections, caller.budget),
+            },
+            (Call::Contribute(collective, value), Some(group)) => {
+                if let Err(failure) =
+                    self.contribute(caller, group, (collective, value), connections)?
+                {
+                    self.fail(group, failure, connections, caller.budget);
+                }
+            }
+            (Call::RollCall, Some(group)) => {
+                let attendance =
+                    self.groups[group].encoded_attendance(Purpose::Progress, &self.ledger, caller);
+                connections.send(id, Outgoing::Field(Event::BEFORE_ATTENDANCE, attendance));
+            }
+            (Call::GiveUp, Some(group)) => self.give_up(caller, group, connections),
+            (Call::End(ending), Some(group)) => {
+                self.end_round(caller, group, ending, connections)?
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn depart(
+        &mut self,
+        connection: ConnectionId,
+        how: Departure,
+        connections: &mut Connections,
+        budget: &mut Budget,
+    ) {
+        let Some(member) = self.members.remove(&connection) else { return };
+        let Some(id) = member.group else { return };
+        let remaining = match (&mut self.groups[id].phase, member.ticket) {
+            (Phase::Formed(formed), Ticket::Rank(rank)) => {
+                formed.seats[rank] = None;
+                formed.seated -= 1;
+                let is_harmless = matches!(how, Departure::Left) && formed.round.is_none();
+                let failure = Failure::Departed { rank, process: member.process, how };
+                if !is_harmless {
+                    return self.fail(id, failure, connections, budget);
+                }
+                formed.departure.get_or_insert(failure);
+                let seated = formed.seated;
+                self.free_name(id);
+                seated
+            }
+            (Phase::Forming(lobby), ticket) => {
+                lobby.leave(ticket);
+                lobby.len()
+            }
+            (Phase::Formed(_), Ticket::Any(_)) => unreachable!("forming gives every member a rank"),
+        };
+        if remaining == 0 {
+            self.remove(id);
+        }
+    }
+
+    fn join(
+        &mut self,
+        caller: &mut Caller<'_>,
+        join: Join<'_>,
+        connections: &mut Connections,
+    ) -> Result<(), Failure> {
+        let Join { group: name, size, rank, card, process, hosts_store, window, .. } = join;
+        let cost = MEMBER_COST + name.len() + process.host.len() + card.len();
+        caller.room.fit(cost, 0).map_err(|_| Failure::TooMuchData)?;
+        let id = *self.by_name.entry(name.into()).or_insert_with_key(|name| {
+            self.groups.insert(Group::new(Arc::clone(name), size, caller.now))
+        });
+        let group = &mut self.groups[id];
+        if group.size != size {
+            return Err(Failure::WrongSize { claimed: size, size: group.size });
+        }
+        if let Some(rank) = rank
+            && let Some(holder) = group.holder_of(rank)
+        {
+            return Err(Failure::DuplicateRank { rank, by: self.members[&holder].process.clone() });
+        }
+        let Phase::Forming(lobby) = &mut group.phase else { return Err(Failure::Full { size }) };
+
+        let member = Member {
+            group: Some(id),
+            ticket: lobby.enter(caller.id, rank),
+            card: Bytes::copy_from_slice(card),
+            process,
+            hosts_store,
+            is_remote: caller.is_remote,
+            window: window.max(MIN_WINDOW),
+            upload: None,
+            unsent: None,
+            _charge: self.ledger.charge(cost),
+        };
+        self.members.insert(caller.id, Box::new(member));
+        group.roll_call.note_arrival();
+        if lobby.len() == size {
+            let seats = lobby.seat();
+            self.form(caller, id, &seats, connections);
+        }
+        Ok(())
+    }
+
+    fn form(
+        &mut self,
+        caller: &mut Caller<'_>,
+        id: usize,
+        seats: &[ConnectionId],
+        connections: &mut Connections,
+    ) {
+        let token = (caller.new_token)();
+        let mut seat = Seat { rank: 0, token, spans_hosts: false, store_host: None };
+        let mut cards = Vec::with_capacity(seats.len());
+        for (rank, connection) in seats.iter().enumerate() {
+            let Some(member) = self.members.get_mut(connection) else { continue };
+            member.ticket = Ticket::Rank(rank);
+            cards.push(result::count(std::mem::take(&mut member.card), &self.ledger).0);
+            seat.spans_hosts |= member.is_remote;
+            if member.hosts_store {
+                seat.store_host = Some((rank, member.process.clone()));
+            }
+        }
+        if cards.iter().map(Bytes::len).sum::<usize>() > MAX_RESULT_LEN {
+            return self.fail(id, Failure::TooMuchData, connections, caller.budget);
+        }
+        for (rank, &connection) in seats.iter().enumerate() {
+            post(connections, connection, &Event::Seated(Seat { rank, ..seat.clone() }));
+        }
+        let finished = RangeSet::new();
+        let (seated, seats) = (seats.len(), seats.iter().copied().map(Some).collect());
+        let group = &mut self.groups[id];
+        group.span.in_scope(|| tracing::debug!("the group has formed"));
+        group.phase =
+            Phase::Formed(Formed { seats, seated, round: None, departure: None, finished });
+        self.publish(caller, id, &cards, false, connections);
+    }
+
+    fn give_up(&mut self, caller: &mut Caller<'_>, id: usize, connections: &mut Connections) {
+        let (group, member) = (&mut self.groups[id], &self.members[&caller.id]);
+        let is_waiting = match (&group.phase, member.ticket) {
+            // The others may be more patient, unless the store is about to go with this member.
+            (Phase::Forming(_), _) if !member.hosts_store => {
+                let attendance = group.encoded_attendance(Purpose::Timeout, &self.ledger, caller);
+                self.depart(caller.id, Departure::Left, connections, caller.budget);
+                return connections
+                    .send(caller.id, Outgoing::Field(Event::BEFORE_TIMED_OUT, attendance));
+            }
+            (Phase::Forming(_), _) => true,
+            (Phase::Formed(Formed { round: Some(round), .. }), Ticket::Rank(rank)) => {
+                round.arrived.contains(&rank)
+            }
+            (Phase::Formed(_), _) => false,
+        };
+        // Otherwise what it was waiting for is already on its way.
+        if is_waiting || member.upload.is_some() {
+            let failure = Failure::TimedOut(group.attendance_at_timeout());
+            self.fail(id, failure, connections, caller.budget);
+        }
+    }
+
+    fn end_round(
+        &mut self,
+        caller: &mut Caller<'_>,
+        id: usize,
+        ending: Ending,
+        connections: &mut Connections,
+    ) -> Result<(), ProtocolViolation> {
+        let Group { size, phase, .. } = &mut self.groups[id];
+        let (Phase::Formed(Formed { finished, .. }), Ticket::Rank(rank), true) =
+            (phase, self.members[&caller.id].ticket, ending.is_valid())
+        else {
+            return Err(ProtocolViolation::GroupMessage);
+        };
+        let is_over = match ending {
+            Ending::Finished => {
+                finished.insert(rank..rank + 1);
+                finished.gaps(&(0..*size)).next().is_none()
+            }
+            // Work that is done is not begun again just to take in more nodes.
+            Ending::Grown => finished.is_empty(),
+            _ => true,
+        };
+        if is_over {
+            self.fail(id, Failure::Ended(ending), connections, caller.budget);
+        }
+        Ok(())
+    }
+
+    fn fail(
+        &mut self,
+        id: usize,
+        failure: Failure,
+        connections: &mut Connections,
+        budget: &mut Budget,
+    ) {
+        let group = self.remove(id);
+        let members = group.connections();
+        if !members.is_empty() {
+            group.span.in_scope(|| tracing::debug!(%failure, "the group has ended"));
+        }
+        budget.spend(members.len() * PER_KEY);
+        let message = self.ledger.share(encode(&Event::Failed(failure)));
+        for connection in members {
+            self.members.entry(connection).and_modify(|m| (m.group, m.upload) = (None, None));
+            connections.send(connection, Outgoing::Field(&[], message.clone()));
+        }
+    }
+
+    fn remove(&mut self, id: usize) -> Group {
+        self.free_name(id);
+        self.groups.remove(id)
+    }
+
+    fn free_name(&mut self, id: usize) {
+        let name = &self.groups[id].name;
+        if self.by_name.get(name) == Some(&id) {
+            self.by_name.remove(name);
+        }
+    }
+}
+
+fn post(connections: &mut Connections, id: ConnectionId, event: &Event) {
+    connections.send(id, Outgoing::Field(&[], encode(event).into()));
+}
+
+fn is_valid(join: &Join<'_>) -> bool {
+    (1..=MAX_GROUP_SIZE).contains(&join.size)
+        && join.rank.is_none_or(|rank| rank < join.size)
+        && join.group.len().max(join.process.host.len()) <= MAX_TEXT_LEN
+        && join.card.len() <= MAX_CARD_LEN
+}

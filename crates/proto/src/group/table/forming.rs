@@ -1,0 +1,110 @@
+//! The seats of a group that has not formed yet.
+
+use std::collections::BTreeMap;
+
+use rangemap::RangeSet;
+
+use crate::group::message::Attendance;
+use crate::ranks::Ranks;
+use crate::wire::ConnectionId;
+
+/// What a member asked for. Ranks are assigned only when the group forms, so that an assigned rank
+/// can never collide with one that is stated later.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Ticket {
+    Rank(usize),
+    /// Any rank. The number is the order of arrival.
+    Any(u64),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Lobby {
+    waiting: BTreeMap<Ticket, ConnectionId>,
+    arrivals: u64,
+    /// The stated ranks of those who wait and those who left, as ranges, so that a roll call costs
+    /// what its answer does and not the size of the group.
+    stated: RangeSet<usize>,
+    left: RangeSet<usize>,
+    unstated: usize,
+    unstated_left: usize,
+}
+
+impl Lobby {
+    pub(super) fn len(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub(super) fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        self.waiting.values().copied()
+    }
+
+    pub(super) fn holder_of(&self, rank: usize) -> Option<ConnectionId> {
+        self.waiting.get(&Ticket::Rank(rank)).copied()
+    }
+
+    pub(super) fn enter(&mut self, connection: ConnectionId, rank: Option<usize>) -> Ticket {
+        self.arrivals += 1;
+        if let Some(rank) = rank {
+            self.stated.insert(rank..rank + 1);
+            self.left.remove(rank..rank + 1);
+        } else {
+            self.unstated += 1;
+            self.unstated_left = self.unstated_left.saturating_sub(1);
+        }
+        let ticket = rank.map_or(Ticket::Any(self.arrivals), Ticket::Rank);
+        self.waiting.insert(ticket, connection);
+        ticket
+    }
+
+    pub(super) fn leave(&mut self, ticket: Ticket) {
+        self.waiting.remove(&ticket);
+        if let Ticket::Rank(rank) = ticket {
+            self.stated.remove(rank..rank + 1);
+            self.left.insert(rank..rank + 1);
+        } else {
+            self.unstated -= 1;
+            self.unstated_left += 1;
+        }
+    }
+
+    /// The connections in the order of their ranks. The lobby must be full.
+    pub(super) fn seat(&self) -> Vec<ConnectionId> {
+        let mut unstated = self.waiting.range(Ticket::Any(0)..).map(|(_, &connection)| connection);
+        (0..self.len())
+            .filter_map(|rank| self.holder_of(rank).or_else(|| unstated.next()))
+            .collect()
+    }
+
+    /// Members without a rank are counted in the lowest seats that are free.
+    pub(super) fn attendance(&self, size: usize) -> Attendance {
+        let (mut taken, mut left) = (self.stated.clone(), self.left.clone());
+        for range in lowest_gaps(&self.stated, size, self.unstated) {
+            taken.insert(range.clone());
+            left.remove(range);
+        }
+        taken.extend(left.iter().cloned());
+        for range in lowest_gaps(&taken, size, self.unstated_left) {
+            taken.insert(range.clone());
+            left.insert(range);
+        }
+        Attendance {
+            size,
+            missing: Ranks::from_ranges(taken.gaps(&(0..size))),
+            left: Ranks::from_ranges(left),
+        }
+    }
+}
+
+fn lowest_gaps(
+    taken: &RangeSet<usize>,
+    size: usize,
+    mut count: usize,
+) -> Vec<std::ops::Range<usize>> {
+    let all = 0..size;
+    let lowest = taken.gaps(&all).map_while(|gap| {
+        let len = gap.len().min(count);
+        count -= len;
+        (len > 0).then_some(gap.start..gap.start + len)
+    });
+    lowest.collect()
+}

@@ -1,0 +1,150 @@
+use serde::{Deserialize, Serialize};
+
+use crate::ranks::Ranks;
+use crate::relay::message::Board;
+use crate::text::shown;
+
+/// A job that this store coordinates, or whose round runs on it.
+///
+/// In every text here, control characters are escaped.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Job {
+    /// Its name.
+    pub name: String,
+    /// `gathering`, `running`, `stopping`, `out of touch`, `succeeded` or `failed`.
+    pub state: String,
+    /// The least number of nodes in a round.
+    pub min_nodes: usize,
+    /// The most.
+    pub max_nodes: usize,
+    /// Who has come and who has not, while no round is running.
+    pub roster: Option<String>,
+    /// The nodes that are connected, with spares and other waiting ones first. Up to 2,048.
+    pub nodes: Vec<Node>,
+    /// How many further nodes there are.
+    pub unlisted_nodes: usize,
+    /// Its last 16 rounds, the oldest first, which may be of earlier runs under the same name.
+    pub rounds: Vec<Round>,
+    /// The workers of its newest round, if its nodes are launchers and their lead is connected.
+    pub workers: Option<Workers>,
+}
+
+/// One node of a [`Job`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Node {
+    /// Its host's name.
+    pub host: String,
+    /// Its process id there.
+    pub pid: u32,
+    /// `member`, `spare`, `waiting` or `stopping`.
+    pub state: String,
+    /// The rank that it has, last had or states.
+    pub rank: Option<usize>,
+}
+
+/// One round of a [`Job`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Round {
+    /// Its number.
+    pub number: u64,
+    /// How many nodes it had.
+    pub size: usize,
+    /// How many restarts had been used before it.
+    pub restarts: u32,
+    /// How long ago it began.
+    pub began_seconds_ago: f64,
+    /// How long ago it ended, if it has.
+    pub ended_seconds_ago: Option<f64>,
+    /// Whether that was a failure.
+    pub has_failed: bool,
+    /// What ended it, in one line or more. For a launcher's job, this is the root cause.
+    pub ending: Vec<String>,
+}
+
+/// The workers of one round. A rank that is in none of the sets is running.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Workers {
+    /// The round's number.
+    pub round: u64,
+    /// The number of ranks.
+    pub size: usize,
+    /// Each node's launcher and ranks, in the order of the nodes' own ranks.
+    pub launchers: Vec<Launcher>,
+    /// The ranks that have been waiting in the round's store for a second or more.
+    pub waiting: Ranks,
+    /// The ranks that have not connected to that store, while others wait there.
+    pub missing: Ranks,
+    /// The ranks that have exited with code 0, as far as is known yet.
+    pub finished: Ranks,
+    /// The ranks that have failed.
+    pub failed: Ranks,
+    /// The ranks that their launcher has stopped.
+    pub stopped: Ranks,
+    /// Who is missing, and who waits for what.
+    pub report: Vec<String>,
+}
+
+/// The launcher of some [`Workers`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Launcher {
+    /// Its host's name.
+    pub host: String,
+    /// Its process id there.
+    pub pid: u32,
+    /// Its workers.
+    pub ranks: Ranks,
+}
+
+impl Job {
+    /// What the round's own store knows of a job.
+    pub(crate) fn of_board(name: &str, board: &Board) -> Self {
+        Self {
+            name: shown(name),
+            state: "running".into(),
+            min_nodes: board.nodes.len(),
+            max_nodes: board.nodes.len(),
+            roster: None,
+            nodes: Vec::new(),
+            unlisted_nodes: 0,
+            rounds: Vec::new(),
+            workers: None,
+        }
+    }
+
+    /// About the length of its JSON.
+    pub(crate) fn text_len(&self) -> usize {
+        const ITEM_LEN: usize = 48;
+
+        let nodes = self.nodes.iter().map(|node| &node.host);
+        let endings = self.rounds.iter().flat_map(|round| &round.ending);
+        let workers = self.workers.iter();
+        let hosts =
+            workers.clone().flat_map(|w| w.launchers.iter().map(|l| &l.host).chain(&w.report));
+        let texts = nodes.chain(endings).chain(hosts).chain([&self.name]).chain(&self.roster);
+        let sets =
+            workers.flat_map(|w| [&w.waiting, &w.missing, &w.finished, &w.failed, &w.stopped]);
+        texts.map(|text| ITEM_LEN + text.len()).sum::<usize>()
+            + sets.map(|ranks| 9 * ranks.range_count()).sum::<usize>()
+    }
+}
+
+impl Workers {
+    pub(crate) fn of_board(board: &Board) -> Self {
+        let Board { round, waiting, missing, finished, failed, stopped, .. } = board.clone();
+        let mut next = 0;
+        let launchers = board.nodes.iter().map(|(process, workers)| {
+            let ranks = next..next + usize::from(*workers);
+            next = ranks.end;
+            let ranks = Ranks::from_ranges([ranks].into_iter().filter(|ranks| !ranks.is_empty()));
+            Launcher { host: shown(&process.host), pid: process.pid, ranks }
+        });
+        let report = board.report.iter().map(|line| shown(line)).collect();
+        let (size, launchers) = (board.size(), launchers.collect());
+        Self { round, size, launchers, waiting, missing, finished, failed, stopped, report }
+    }
+}

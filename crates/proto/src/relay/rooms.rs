@@ -1,0 +1,127 @@
+//! Passes messages between the launchers of each job, and keeps what they post for the status.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+use super::message::{Board, Role, Target};
+use crate::text::shown;
+use crate::wire::ConnectionId;
+
+/// About what a client, a message or one entry of a board takes, apart from its text.
+pub(crate) const ITEM_COST: usize = 128;
+
+#[derive(Debug, Default)]
+pub(crate) struct Relay {
+    rooms: BTreeMap<Arc<str>, Room>,
+    clients: HashMap<ConnectionId, Client>,
+    /// Connections' own ids are reused, so a late answer could reach a stranger.
+    by_number: HashMap<u64, ConnectionId>,
+    next_number: u64,
+    cost: usize,
+}
+
+#[derive(Debug, Default)]
+struct Room {
+    clients: usize,
+    lead: Option<ConnectionId>,
+    nodes: BTreeSet<ConnectionId>,
+    /// With the client that has posted it.
+    board: Option<(ConnectionId, Board)>,
+}
+
+#[derive(Debug)]
+struct Client {
+    job: Arc<str>,
+    number: u64,
+}
+
+impl Relay {
+    #[inline]
+    pub(crate) fn cost(&self) -> usize {
+        self.cost
+    }
+
+    /// The first job after `name` that has a board.
+    pub(crate) fn next_board(&self, name: Bound<&str>) -> Option<&Arc<str>> {
+        let mut rooms = self.rooms.range::<str, _>((name, Bound::Unbounded));
+        rooms.find(|(_, room)| room.board.is_some()).map(|(name, _)| name)
+    }
+
+    pub(crate) fn board(&self, job: &str) -> Option<&Board> {
+        self.rooms.get(job)?.board.as_ref().map(|(_, board)| board)
+    }
+
+    #[inline]
+    pub(crate) fn close(&mut self, id: ConnectionId) {
+        let Some(Client { job, number }) = self.clients.remove(&id) else { return };
+        self.by_number.remove(&number);
+        self.cost -= ITEM_COST + job.len();
+        let Some(room) = self.rooms.get_mut(&job) else { return };
+        room.lead.take_if(|lead| *lead == id);
+        room.nodes.remove(&id);
+        self.cost -=
+            room.board.take_if(|(poster, _)| *poster == id).map_or(0, |(_, b)| cost_of(&b));
+        room.clients -= 1;
+        if room.clients == 0 {
+            self.rooms.remove(&job);
+        }
+    }
+
+    pub(crate) fn room_count(&self) -> usize {
+        self.rooms.len()
+    }
+
+    /// The job whose room a connection is in, and its number there.
+    pub(crate) fn client(&self, id: ConnectionId) -> Option<(Arc<str>, u64)> {
+        self.clients.get(&id).map(|client| (Arc::clone(&client.job), client.number))
+    }
+
+    /// Replaces a job's board, if `fits` allows its cost in place of the old one's.
+    pub(crate) fn post(
+        &mut self,
+        id: ConnectionId,
+        job: &str,
+        board: Board,
+        fits: impl FnOnce(usize, usize) -> bool,
+    ) {
+        let (cost, old) = (cost_of(&board), self.board(job).map_or(0, cost_of));
+        if let Some(room) = self.rooms.get_mut(job).filter(|_| fits(cost, old)) {
+            room.board = Some((id, board));
+            self.cost = self.cost + cost - old;
+        }
+    }
+
+    pub(crate) fn open(&mut self, id: ConnectionId, job: &str, role: Role) {
+        // A guest may know the job only from the status, where its name is escaped.
+        let is_escaped = role == Role::Guest && job.contains('\\') && !self.rooms.contains_key(job);
+        let known = is_escaped.then(|| self.rooms.keys().find(|name| shown(name) == job)).flatten();
+        let (job, number) = (known.cloned().unwrap_or_else(|| job.into()), self.next_number);
+        let room = self.rooms.entry(Arc::clone(&job)).or_default();
+        room.clients += 1;
+        match role {
+            Role::Lead => room.lead = Some(id),
+            Role::Node => _ = room.nodes.insert(id),
+            Role::Guest => {}
+        }
+        self.cost += ITEM_COST + job.len();
+        self.next_number += 1;
+        self.by_number.insert(number, id);
+        self.clients.insert(id, Client { job, number });
+    }
+
+    pub(crate) fn addressees(&self, job: &str, target: Target) -> Vec<ConnectionId> {
+        match target {
+            Target::Lead => Vec::from_iter(self.rooms[job].lead),
+            Target::Nodes => self.rooms[job].nodes.iter().copied().collect(),
+            Target::Client(number) => Vec::from_iter(self.by_number.get(&number).copied()),
+        }
+    }
+}
+
+fn cost_of(board: &Board) -> usize {
+    let ranges: usize = board.rank_sets().iter().map(|ranks| ranks.range_count()).sum();
+    board.texts().map(|text| ITEM_COST + text.len()).sum::<usize>() + 16 * ranges
+}
