@@ -11,6 +11,7 @@ use musterpoint_proto::wire::Fields;
 use crate::members::{Driver, join_message};
 use crate::network::Speaks::Native;
 use crate::network::{ALL, Network, bounded, network};
+use musterpoint_proto::wire::{Departure, Process, decode, encode};
 
 const SECOND: Duration = Duration::from_secs(1);
 

@@ -84,7 +84,7 @@ pub(crate) fn refuses_without_a_trace(dice: &mut Dice<'_>) {
         if can_be_refused && received == &[2, 1] {
             received.clear();
         } else {
-            history.model.apply(writer, 1, &op);
+            history.model.apply(writer, Native, &op);
             history.model.check(writer, received);
         }
         assert!(history.network.totals().memory_bytes <= max_memory);

@@ -42,7 +42,7 @@ fn a_reply_ends_where_its_shape_says() {
         assert_eq!(decode(&body, shape, usize::MAX), Ok(Ok(body.clone().into())));
         let judged = Shape { verdict: true, ..shape };
         assert_eq!(decode(&[&[0], &body[..]].concat(), judged, 6000), Ok(Ok(body.into())));
-        assert_eq!(decode(&[2, 1], judged, 0), Ok(Err(Refusal::from(1))));
+        assert_eq!(decode(&[2, 1], judged, 0), Ok(Err(Refusal::Full)));
         assert_eq!(decode(&[9], judged, 0), Err(ProtocolViolation::ReplyCode(9)));
     }
     assert!(Shape::fixed(0).is_empty());
@@ -63,7 +63,7 @@ fn a_tagged_wait_ends_in_one_of_three_ways() {
     for (verdict, outcome) in [
         (0, Ok(WaitOutcome::Released)),
         (1, Ok(WaitOutcome::Cancelled)),
-        (2, Ok(WaitOutcome::Refused(3.into()))),
+        (2, Ok(WaitOutcome::Refused(Refusal::TooManyWaits))),
         (3, Err(ProtocolViolation::ReplyCode(3))),
     ] {
         assert_eq!(WaitOutcome::decode_tagged([1, 2, verdict, 3]), outcome.map(|how| (513, how)));
