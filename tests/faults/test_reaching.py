@@ -74,7 +74,7 @@ def test_a_route_that_refuses_for_a_moment(hosts, route, cause):
     client.run(f"ip route add {route} {server.ipv4}")
     waiting = client.start(f"musterpoint probe {server.ipv4}:29500")
     error = client.run(f"musterpoint probe {server.ipv4}:29500 --timeout 500ms", code=1)
-    assert "failed to connect" in error and cause in error and " 1 attempt\n" not in error
+    assert "timed out connecting" in error and cause in error and " 1 attempt\n" not in error
     client.run(f"ip route delete {route} {server.ipv4}")
     assert server.ipv4 in finish(waiting)
 

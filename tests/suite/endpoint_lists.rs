@@ -53,8 +53,9 @@ fn a_list_is_read_however_it_was_typed_or_pasted() {
 fn slices_arrays_and_vectors_are_lists() {
     let addr = SocketAddr::from(([127, 0, 0, 1], 1));
     assert_eq!(["a:1", "b:2,c:3"].to_endpoint_list().unwrap().to_string(), "a:1,b:2,c:3");
-    assert_eq!(vec![addr, addr].to_endpoint().unwrap(), Endpoint::from(addr));
-    assert_eq!([("a", 1), ("b", 2)][..].to_endpoint().unwrap_err().kind(), UnexpectedList);
+    assert_eq!(*vec![addr, addr].to_endpoint_list().unwrap(), [Endpoint::from(addr)]);
+    let two = [("a", 1), ("b", 2)][..].to_endpoint_list().unwrap();
+    assert_eq!(Endpoint::try_from(two).unwrap_err().kind(), UnexpectedList);
     assert_eq!(Vec::<String>::new().to_endpoint_list().unwrap_err().kind(), MissingHost);
 }
 

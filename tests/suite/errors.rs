@@ -70,3 +70,16 @@ async fn main_shows_the_message_when_it_returns_an_io_error() {
     let message = error.to_string();
     assert_says(format!("{:?}", io::Error::from(error)), &[&message]);
 }
+
+#[tokio::test]
+async fn a_store_that_is_not_reached_by_the_deadline_is_a_timeout() {
+    use musterpoint::rendezvous::ErrorKind;
+
+    let (closed, member) = (ReservedPort::new(), Group::builder("job", 1).timeout(ms(50)));
+    let error = member.clone().join(&closed).await.unwrap_err();
+    assert_eq!((error.kind(), error.attendance()), (ErrorKind::TimedOut, None));
+    assert_eq!(io::Error::from(error).kind(), TimedOut);
+
+    let once = member.timeout(ms(20_000)).connector(Connector::new().retry(Retry::never()));
+    assert_eq!(once.join(&closed).await.unwrap_err().kind(), ErrorKind::Store);
+}

@@ -50,8 +50,10 @@ async fn no_round_starts_without_etcd_and_the_error_has_each_members_result() {
     let job = Job::builder("job", 1..=1).silence_timeout(ms(100)).timeout(ms(2500));
     let mut job = job.join_etcd(etcd.clone()).unwrap();
     let (round, listed) = tokio::join!(job.next_round(), etcd.coordinators(ms(1500)));
-    for error in [round.unwrap_err(), listed.unwrap_err()] {
-        assert_eq!(error.kind(), ErrorKind::Store);
+    for (error, kind) in
+        [(round.unwrap_err(), ErrorKind::TimedOut), (listed.unwrap_err(), ErrorKind::Store)]
+    {
+        assert_eq!(error.kind(), kind);
         let [closed, silent, other] = members.map(|member| format!("{member}: "));
         assert_says(error, &[&(closed + "Connection refused"), &(silent + "no answer"), &other]);
     }

@@ -178,7 +178,7 @@ async fn a_timeout_names_who_is_missing_or_why_there_is_no_coordinator() {
     let (closed, frozen) = (ReservedPort::new(), SilentPeer::frozen());
     for (addr, cause) in [(closed.addr(), "refused"), (frozen.addr(), "frozen")] {
         let error = soon(impatient.clone().join(addr).unwrap().next_round()).await.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Store);
+        assert_eq!(error.kind(), ErrorKind::TimedOut);
         assert_says(error, &["there is no coordinator", cause]);
     }
 }

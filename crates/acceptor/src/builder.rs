@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use musterpoint_socket::{Family, Resolver, SocketOptions, SystemResolver, ToEndpoint};
+use musterpoint_socket::{Endpoint, Family, Resolver, SocketOptions, SystemResolver, ToEndpoint};
 use tokio::net::{TcpListener, TcpSocket};
 
 use crate::bind::Binder;
@@ -124,7 +124,8 @@ impl AcceptorBuilder {
     ///
     /// Cancel safe: a call that did not complete bound nothing.
     pub async fn bind(&self, endpoint: impl ToEndpoint) -> Result<Acceptor, Error> {
-        let endpoint = endpoint.to_endpoint().map_err(Cause::Endpoint)?;
+        let endpoint =
+            endpoint.to_endpoint_list().and_then(Endpoint::try_from).map_err(Cause::Endpoint)?;
         let addrs = match endpoint.socket_addr() {
             Some(addr) if addr.is_ipv6() && addr.ip().is_unspecified() => Ok(vec![addr]),
             Some(addr) => self.binder.family.candidates([addr], endpoint.port()),

@@ -30,7 +30,7 @@ pub enum ErrorKind {
     InvalidSettings,
     /// The deadline passed.
     TimedOut,
-    /// Trying again could not help, retries are off, or this host forbade every attempt.
+    /// Trying again could not help, or retries are off.
     Failed,
 }
 
@@ -90,12 +90,6 @@ impl Error {
 
     fn report(&self) -> Option<&Report> {
         if let Cause::GaveUp(report, _) = &self.0 { Some(report) } else { None }
-    }
-}
-
-impl From<EndpointError> for Error {
-    fn from(error: EndpointError) -> Self {
-        Self(Cause::Endpoint(error))
     }
 }
 

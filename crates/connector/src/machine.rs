@@ -109,7 +109,7 @@ impl Machine {
 
     pub(crate) fn next_action(&mut self, now: Instant) -> Action {
         if now >= self.context.deadline {
-            let timed_out = self.targets.iter().any(|target| target.needs_more_time(now));
+            let timed_out = !self.targets.iter().all(Target::has_given_up);
             return Action::GiveUp { timed_out };
         }
         let mut wake_at = self.context.deadline.min(self.next_report);

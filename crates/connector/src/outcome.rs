@@ -72,14 +72,6 @@ impl Outcome {
         }
     }
 
-    /// Whether this host itself would not dial. If that lasts, it is a failure and not a timeout.
-    pub(crate) fn is_local_refusal(&self) -> bool {
-        use io::ErrorKind::*;
-        self.step == Step::Connect
-            && (matches!(self.error.kind(), InvalidInput | PermissionDenied)
-                || !self.is_retryable())
-    }
-
     fn is_bad_setup(&self) -> bool {
         self.error.get_ref().is_some_and(|inner| inner.is::<BadSetup>())
     }

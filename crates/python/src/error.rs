@@ -40,7 +40,7 @@ pub(crate) fn of_group(error: rendezvous::Error) -> PyErr {
 
     let (message, ranks) = (error.to_string(), Vec::from_iter(error.lost_ranks().iter()));
     match error.kind() {
-        _ if error.is_timeout() => timeout(message, ranks, &[]),
+        TimedOut => timeout(message, ranks, &[]),
         Store => Disconnected::new_err((message, ranks)),
         MemberLost => self::MemberLost::new_err((message, ranks)),
         RoundEnded => self::RoundEnded::new_err((message, ranks)),

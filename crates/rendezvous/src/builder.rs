@@ -181,8 +181,9 @@ impl GroupBuilder {
         store: ServerBuilder,
     ) -> Result<Group, Error> {
         let (deadline, context) = (deadline_in(self.timeout), self.context(Step::Join));
-        let endpoint =
-            self.validate(endpoint.to_endpoint()).map_err(|cause| context.error(cause))?;
+        let endpoint = self
+            .validate(endpoint.to_endpoint_list().and_then(Endpoint::try_from))
+            .map_err(|cause| context.error(cause))?;
         let store =
             if self.security.is_tls() { store.security(self.security.clone()) } else { store };
         let host = Host::start(endpoint, store)

@@ -29,7 +29,8 @@ debug_as_display!(Error);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// Some member's deadline passed. See [`Error::attendance`] and [`Error::roster`].
+    /// A deadline passed, while waiting for other members or for the store. If the store has said
+    /// who was missing, that is in [`Error::attendance`] or [`Error::roster`].
     TimedOut,
     /// A member exited, was killed, fell silent, aborted or left too early. See
     /// [`Error::lost_ranks`] and [`Error::abort_reason`].
@@ -46,7 +47,7 @@ pub enum ErrorKind {
     Cancelled,
     /// An argument or an environment variable is impossible, or the data is too large.
     InvalidInput,
-    /// The store or etcd could not be reached, stopped answering, has no room for this member, or is not
+    /// The store or etcd was lost, turned this member away, has no room for it, or is not
     /// Musterpoint's.
     Store,
     /// A link between members could not be made.
@@ -212,12 +213,18 @@ impl Error {
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         match &*self.cause {
-            Cause::Group(Failure::TimedOut(_)) | Cause::NotDialed(_) | Cause::StillHosting => {
+            Cause::Group(Failure::TimedOut(_))
+            | Cause::NoAnswer
+            | Cause::NoRound(_)
+            | Cause::NotDialed(_)
+            | Cause::StillHosting => ErrorKind::TimedOut,
+            Cause::Open(OpenError::Connect(error))
+                if error.kind() == musterpoint_connector::ErrorKind::TimedOut =>
+            {
                 ErrorKind::TimedOut
             }
             Cause::Group(Failure::Departed { .. } | Failure::Ended(Ending::Lost { .. }))
             | Cause::HostLost { .. } => ErrorKind::MemberLost,
-            Cause::NoRound(no_round) if no_round.coordinator.is_none() => ErrorKind::TimedOut,
             Cause::Group(Failure::DuplicateRank { .. }) | Cause::Refused(Conflict::Rank { .. }) => {
                 ErrorKind::DuplicateRank
             }
@@ -235,9 +242,7 @@ impl Error {
             | Cause::StoreLost { .. }
             | Cause::HostUnreachable { .. }
             | Cause::StoreFull
-            | Cause::NoAnswer
             | Cause::Forgotten
-            | Cause::NoRound(_)
             | Cause::Refused(Conflict::Full)
             | Cause::OutOfTurn => ErrorKind::Store,
             #[cfg(feature = "etcd")]
@@ -259,17 +264,6 @@ impl Error {
     /// Who had come, if a job's round did not form in time and a coordinator has said so.
     pub fn roster(&self) -> Option<&Roster> {
         if let Cause::NoRound(no_round) = &*self.cause { no_round.roster.as_ref() } else { None }
-    }
-
-    /// Whether a deadline has passed, be it waiting for other members or for the store.
-    pub fn is_timeout(&self) -> bool {
-        match &*self.cause {
-            Cause::Open(OpenError::Connect(error)) => {
-                error.kind() == musterpoint_connector::ErrorKind::TimedOut
-            }
-            Cause::NoAnswer | Cause::NoRound(_) => true,
-            _ => self.kind() == ErrorKind::TimedOut,
-        }
     }
 
     /// How the last round ended, if a job has failed for that.

@@ -1,9 +1,9 @@
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use crate::{EndpointError, EndpointList, parse};
+use crate::{EndpointError, parse};
 
 /// A host and a port, checked but not yet looked up.
 ///
@@ -121,77 +121,4 @@ impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Endpoint({self})")
     }
-}
-
-/// Anything that names an [`Endpoint`]: text, a socket address, or a host with a port.
-///
-/// Where it names a destination it may be a list: text such as `a:7000,b:7000`, an
-/// [`EndpointList`], or a slice, array or vector.
-pub trait ToEndpoint {
-    /// Converts without any look-up.
-    ///
-    /// # Errors
-    ///
-    /// If the text is malformed, or names several endpoints. [`EndpointError::kind`] says how.
-    fn to_endpoint(&self) -> Result<Endpoint, EndpointError>;
-
-    /// Converts to one or more endpoints.
-    ///
-    /// # Errors
-    ///
-    /// If an entry is malformed, which the message quotes, or there are none or more than 64.
-    fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError> {
-        self.to_endpoint().map(EndpointList::from)
-    }
-}
-
-impl<T: ToEndpoint + ?Sized> ToEndpoint for &T {
-    fn to_endpoint(&self) -> Result<Endpoint, EndpointError> {
-        T::to_endpoint(self)
-    }
-
-    fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError> {
-        T::to_endpoint_list(self)
-    }
-}
-
-impl ToEndpoint for str {
-    fn to_endpoint(&self) -> Result<Endpoint, EndpointError> {
-        self.parse()
-    }
-
-    fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError> {
-        self.parse()
-    }
-}
-
-impl ToEndpoint for String {
-    fn to_endpoint(&self) -> Result<Endpoint, EndpointError> {
-        self.parse()
-    }
-
-    fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError> {
-        self.parse()
-    }
-}
-
-macro_rules! to_endpoint {
-    ($($($source:ty),+ => |$value:ident| $convert:expr;)+) => {$($(
-        impl ToEndpoint for $source {
-            fn to_endpoint(&self) -> Result<Endpoint, EndpointError> {
-                let $value = self;
-                $convert
-            }
-        }
-    )+)+};
-}
-
-to_endpoint! {
-    Endpoint => |endpoint| Ok(endpoint.clone());
-    (&str, u16) => |pair| Endpoint::new(pair.0, pair.1);
-    (String, u16) => |pair| Endpoint::new(&pair.0, pair.1);
-    SocketAddr => |addr| Ok(Endpoint::from(*addr));
-    (IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16) => |addr| {
-        Ok(SocketAddr::from(*addr).into())
-    };
 }

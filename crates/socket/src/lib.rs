@@ -8,6 +8,7 @@
 //! # Ok::<(), musterpoint_socket::EndpointError>(())
 //! ```
 
+mod convert;
 mod endpoint;
 mod error;
 mod family;
@@ -22,7 +23,8 @@ mod stream;
 #[cfg(unix)]
 pub mod urgent;
 
-pub use endpoint::{Endpoint, ToEndpoint};
+pub use convert::ToEndpoint;
+pub use endpoint::Endpoint;
 pub use error::{EndpointError, EndpointErrorKind};
 pub use family::Family;
 pub use idle::IdleTimeout;

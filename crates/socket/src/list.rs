@@ -2,7 +2,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::str::FromStr;
 
-use crate::{Endpoint, EndpointError, EndpointErrorKind, ToEndpoint, parse};
+use crate::{Endpoint, EndpointError, EndpointErrorKind, parse};
 
 /// With up to 32 addresses for each, this bounds the sockets of one race.
 const MAX_ENDPOINTS: usize = 64;
@@ -72,6 +72,18 @@ impl From<Endpoint> for EndpointList {
     }
 }
 
+/// Gives the only entry, for a place where a list makes no sense, such as a listener's address.
+impl TryFrom<EndpointList> for Endpoint {
+    type Error = EndpointError;
+
+    fn try_from(list: EndpointList) -> Result<Self, EndpointError> {
+        match &*list {
+            [only] => Ok(only.clone()),
+            _ => Err(EndpointError::new(&list.to_string(), EndpointErrorKind::UnexpectedList)),
+        }
+    }
+}
+
 impl FromStr for EndpointList {
     type Err = EndpointError;
 
@@ -91,38 +103,4 @@ impl fmt::Debug for EndpointList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "EndpointList({self})")
     }
-}
-
-impl<T: ToEndpoint> ToEndpoint for [T] {
-    fn to_endpoint(&self) -> Result<Endpoint, EndpointError> {
-        let list = self.to_endpoint_list()?;
-        match &*list {
-            [only] => Ok(only.clone()),
-            _ => Err(EndpointError::new(&list.to_string(), EndpointErrorKind::UnexpectedList)),
-        }
-    }
-
-    fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError> {
-        EndpointList::collect(self.iter().map(T::to_endpoint_list))
-    }
-}
-
-macro_rules! to_endpoint_as_slice {
-    ($([$($generics:tt)*] $source:ty;)+) => {$(
-        impl<$($generics)*> ToEndpoint for $source {
-            fn to_endpoint(&self) -> Result<Endpoint, EndpointError> {
-                self[..].to_endpoint()
-            }
-
-            fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError> {
-                self[..].to_endpoint_list()
-            }
-        }
-    )+};
-}
-
-to_endpoint_as_slice! {
-    [] EndpointList;
-    [T: ToEndpoint] Vec<T>;
-    [T: ToEndpoint, const N: usize] [T; N];
 }

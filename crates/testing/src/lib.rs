@@ -34,7 +34,7 @@ mod silent;
 pub use authority::{Authority, Identity};
 #[cfg(feature = "rendezvous")]
 pub use group::{group, group_with};
-use musterpoint_socket::{Endpoint, EndpointError, ToEndpoint};
+use musterpoint_socket::{EndpointError, EndpointList, ToEndpoint};
 pub use port::{ReservedPort, pair};
 pub use proxy::Proxy;
 pub use silent::SilentPeer;
@@ -42,8 +42,8 @@ pub use silent::SilentPeer;
 macro_rules! to_endpoint {
     ($($peer:ty),+) => {$(
         impl ToEndpoint for $peer {
-            fn to_endpoint(&self) -> Result<Endpoint, EndpointError> {
-                Ok(self.addr().into())
+            fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError> {
+                self.addr().to_endpoint_list()
             }
         }
     )+};

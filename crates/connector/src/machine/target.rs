@@ -183,13 +183,6 @@ impl Target {
         matches!(self.phase, Phase::Stopped) && self.greetings.is_empty()
     }
 
-    /// Whether it is the deadline that ends this target, rather than an answer that has lasted.
-    pub(super) fn needs_more_time(&self, now: Instant) -> bool {
-        let outcomes = self.outcomes(now);
-        let is_forbidden = !outcomes.is_empty() && outcomes.iter().all(Outcome::is_local_refusal);
-        !self.has_given_up() && !is_forbidden
-    }
-
     /// The last result of each address and of the look-up. A pending step counts as timed out.
     pub(super) fn outcomes(&self, now: Instant) -> Vec<Outcome> {
         let mut outcomes = self.outcomes.clone();

@@ -49,13 +49,12 @@ fn permanent_errors_fail_at_once_unless_another_address_may_recover() {
 }
 
 #[test]
-fn a_firewalls_refusal_is_retried_and_is_a_failure_if_it_lasts() {
+fn a_firewalls_refusal_is_retried_until_the_deadline() {
     for kind in [PermissionDenied, InvalidInput] {
         let run = simulate(Policy::default(), &[Host::Late { up_at: ms(500), before: Some(kind) }]);
         assert_eq!(run.winner, Some(0));
         let run = simulate(Policy::default(), &[Host::Fails(kind)]);
-        assert_eq!((run.timed_out, run.elapsed), (false, ms(30_000)));
-        assert!(simulate(Policy::default(), &[Host::Fails(kind), Host::DOWN]).timed_out);
+        assert_eq!((run.timed_out, run.elapsed), (true, ms(30_000)));
     }
 }
 

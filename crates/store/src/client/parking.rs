@@ -1,7 +1,7 @@
 //! Gets a WAIT or a BARRIER to the server, and its reply back to the call that sent it.
 //!
 //! Such a reply comes out of order, so it cannot share the connection of the other calls. Our server
-//! takes [tagged] waits, which share one further connection. On any other, each needs a
+//! takes [tagged] waits, which share one further connection. On PyTorch's, each needs a
 //! [dedicated] one. Either way the number is bounded, and the calls beyond it poll instead.
 
 mod dedicated;
@@ -68,9 +68,7 @@ impl Client {
             let parking = async { tagged.park(self, tagged.slot().await, request, deadline).await };
             return self.parked(parking, deadline).await;
         }
-        // Our own server withdraws a cancelled arrival, so there it must stay parked to count.
-        let slot = pool.try_slot();
-        if slot.is_some() || !self.is_pytorch() {
+        if let Some(_slot) = pool.try_slot() {
             return self.parked(pool.park(self, &request, deadline), deadline).await;
         }
         Ok(self.parked(pool.touch(self, &request), deadline).await?

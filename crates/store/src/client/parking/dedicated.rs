@@ -1,4 +1,4 @@
-//! A connection for each wait, for servers whose replies to waits carry no tag.
+//! A connection for each wait, for PyTorch's server, whose replies to waits carry no tag.
 //!
 //! Closing that connection is what withdraws a call that is dropped.
 
@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Mutex;
 
 use musterpoint_proto::kv::reply::{Shape, WaitOutcome};
-use musterpoint_proto::wire::{NO, ProtocolViolation, REFUSED, YES, op};
+use musterpoint_proto::wire::{NO, ProtocolViolation, YES, op};
 use musterpoint_util::{lock, timeout_at};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
@@ -74,11 +74,9 @@ impl Pool {
             Some(link) => link,
             None => client.open_another().await?,
         };
-        let guard = CloseIdleOnDrop(self);
         link.queue(request);
         let outcome = await_outcome(&mut link, deadline).await;
         let outcome = outcome.map_err(|error| Cause::lost(&client.shared.store, error))?;
-        std::mem::forget(guard);
 
         let mut idle = lock(&self.idle);
         if idle.len() < MAX_IDLE {
@@ -102,19 +100,8 @@ async fn await_outcome(
     let outcome = match link.read_byte().await? {
         NO => return Ok(WaitOutcome::Cancelled),
         YES => WaitOutcome::Released,
-        REFUSED => WaitOutcome::Refused(link.read_byte().await?.try_into()?),
         other => return Err(ProtocolViolation::ReplyCode(other).into()),
     };
     // The cancellation is answered even when it came too late.
     link.read_byte().await.map(|_| outcome)
-}
-
-/// Closes the idle connections along with that of a dropped call. A retry on one of them could reach
-/// the server before the close does, and be counted beside its own abandoned arrival.
-struct CloseIdleOnDrop<'a>(&'a Pool);
-
-impl Drop for CloseIdleOnDrop<'_> {
-    fn drop(&mut self) {
-        lock(&self.0.idle).clear();
-    }
 }

@@ -1,0 +1,44 @@
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use crate::{Endpoint, EndpointError, EndpointList};
+
+/// Anything that names an [`Endpoint`]: text, a socket address, or a host with a port.
+///
+/// A destination may also be a list: text such as `a:7000,b:7000`, an [`EndpointList`], or a slice,
+/// array or vector.
+pub trait ToEndpoint {
+    /// Converts to one or more endpoints, without any look-up.
+    ///
+    /// # Errors
+    ///
+    /// If an entry is malformed, which the message quotes, or there are none or more than 64.
+    fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError>;
+}
+
+macro_rules! impl_to_endpoint {
+    ($([$($generics:tt)*] $source:ty => |$value:ident| $convert:expr;)+) => {$(
+        impl<$($generics)*> ToEndpoint for $source {
+            fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError> {
+                let $value = self;
+                $convert
+            }
+        }
+    )+};
+}
+
+impl_to_endpoint! {
+    [T: ToEndpoint + ?Sized] &T => |source| T::to_endpoint_list(source);
+    [] str => |text| text.parse();
+    [] String => |text| text.parse();
+    [] Endpoint => |endpoint| Ok(endpoint.clone().into());
+    [] EndpointList => |list| Ok(list.clone());
+    [] (&str, u16) => |pair| Endpoint::new(pair.0, pair.1).map(Into::into);
+    [] (String, u16) => |pair| Endpoint::new(&pair.0, pair.1).map(Into::into);
+    [] SocketAddr => |addr| Ok(Endpoint::from(*addr).into());
+    [] (IpAddr, u16) => |pair| SocketAddr::from(*pair).to_endpoint_list();
+    [] (Ipv4Addr, u16) => |pair| SocketAddr::from(*pair).to_endpoint_list();
+    [] (Ipv6Addr, u16) => |pair| SocketAddr::from(*pair).to_endpoint_list();
+    [T: ToEndpoint] [T] => |all| EndpointList::collect(all.iter().map(T::to_endpoint_list));
+    [T: ToEndpoint] Vec<T> => |all| all[..].to_endpoint_list();
+    [T: ToEndpoint, const N: usize] [T; N] => |all| all[..].to_endpoint_list();
+}
