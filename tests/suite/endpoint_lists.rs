@@ -79,7 +79,7 @@ async fn a_bad_entry_is_quoted_and_nothing_is_dialed() {
         assert_says(error, &[quoted]);
     }
     let error = connect("127.0.0.1:1,127.0.0.1:0").await.unwrap_err();
-    assert_says(error, &["127.0.0.1:0: port 0", "for listening"]);
+    assert_says(error, &["\"127.0.0.1:0\": port 0", "for listening"]);
 }
 
 #[tokio::test]

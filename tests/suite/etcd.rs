@@ -15,6 +15,7 @@ fn an_address_is_read_as_people_type_it() {
         (" ETCD://a:1 , b:2,\n", "etcd://a:1,b:2"),
         ("etcd://a:1,etcd://b", "etcd://a:1,b:2379"),
         ("etcd://[::1]:1,[::2]/", "etcd://[::1]:1,[::2]:2379"),
+        ("\u{feff}'etcd://a:1'", "etcd://a:1"),
         ("etcd://a/team/one/", "etcd://a:2379/team/one"),
         ("etcd://me:p@ss/w,o:rd@a", "etcd://a:2379"),
     ] {
@@ -28,7 +29,7 @@ fn an_address_is_read_as_people_type_it() {
         ("a:2379", "begins with etcd://"),
         ("etcd://", "empty"),
         ("etcd://https://a:2379", "no other scheme"),
-        ("etcd://a:0", "etcd's own port"),
+        ("etcd://a:0", "server's own port"),
         ("etcd://a:99999", "99999"),
         ("etcd://secret@a", "USER:PASSWORD"),
         ("etcd://me:secret@a:b:c", "a:b:c"),

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::{fmt, io};
 
+use musterpoint_socket::internal::open_with_all_options;
 use musterpoint_socket::{Family, SocketOptions};
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpSocket};
@@ -86,7 +87,7 @@ impl Binder {
     }
 
     fn listen(&self, addr: SocketAddr) -> io::Result<(TcpListener, u16)> {
-        let socket = self.options.open_to_listen(addr)?;
+        let socket = open_with_all_options(&self.options, addr)?;
         if addr.is_ipv6() {
             SockRef::from(&socket).set_only_v6(self.family == Family::Ipv6Only)?;
         }

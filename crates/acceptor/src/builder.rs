@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use musterpoint_socket::internal::order_addresses;
 use musterpoint_socket::{Endpoint, Family, Resolver, SocketOptions, SystemResolver, ToEndpoint};
 use tokio::net::{TcpListener, TcpSocket};
 
@@ -128,13 +129,13 @@ impl AcceptorBuilder {
             endpoint.to_endpoint_list().and_then(Endpoint::try_from).map_err(Cause::Endpoint)?;
         let addrs = match endpoint.socket_addr() {
             Some(addr) if addr.is_ipv6() && addr.ip().is_unspecified() => Ok(vec![addr]),
-            Some(addr) => self.binder.family.candidates([addr], endpoint.port()),
+            Some(addr) => order_addresses(self.binder.family, [addr], endpoint.port()),
             None => {
                 let lookup = self.resolver.resolve(&endpoint.host());
                 musterpoint_util::timeout(self.lookup_timeout, lookup)
                     .await
                     .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
-                    .and_then(|found| self.binder.family.candidates(found, endpoint.port()))
+                    .and_then(|found| order_addresses(self.binder.family, found, endpoint.port()))
             }
         };
         let addrs = addrs

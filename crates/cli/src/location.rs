@@ -8,13 +8,13 @@ use clap::error::ErrorKind;
 use futures::future::join_all;
 use musterpoint::EndpointList;
 use musterpoint::rendezvous::Etcd;
+use musterpoint::socket::internal::{Url, destinations};
 use musterpoint::store::ClientBuilder;
 use musterpoint::store::status::Status;
 use musterpoint_launcher::Location;
 use musterpoint_launcher::report::printable;
 
 use crate::failure::{Failure, Result};
-use crate::options::destination;
 
 /// How often etcd is asked again while a job is between two coordinators.
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
@@ -45,14 +45,9 @@ impl TypedValueParser for Parser {
 
 /// No error has any of the text before an `@`.
 pub(crate) fn parse(text: &str) -> std::result::Result<Location, String> {
-    let bare = text.trim().trim_matches(['"', '\'']);
-    let is_etcd =
-        bare.split_once("://").is_some_and(|(scheme, _)| scheme.to_lowercase().contains("etcd"));
-    match is_etcd || text.contains('@') {
-        true => {
-            Ok(Location::Etcd(Box::new(bare.parse::<Etcd>().map_err(|error| error.to_string())?)))
-        }
-        false => destination(text).map(Location::Store),
+    match Url::is_meant(text, "etcd") {
+        true => text.parse().map(Box::<Etcd>::new).map(Location::Etcd).map_err(|e| e.to_string()),
+        false => destinations(text).map(Location::Store).map_err(|e| e.to_string()),
     }
 }
 

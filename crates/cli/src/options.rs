@@ -80,17 +80,6 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     (!value.trim().is_empty()).then_some(value)
 }
 
-/// One or more endpoints that can be connected to.
-pub(crate) fn destination(text: &str) -> std::result::Result<EndpointList, String> {
-    let list = text.parse::<EndpointList>().map_err(|error| error.to_string())?;
-    match list.iter().find(|endpoint| endpoint.port() == 0 || endpoint.ports().len() > 1) {
-        Some(endpoint) => Err(format!(
-            "port 0 and port ranges are for listening; give the server's own port, not {endpoint}"
-        )),
-        None => Ok(list),
-    }
-}
-
 /// `30s`, `500ms`, `1h 30m`, or a bare number of seconds.
 pub(crate) fn duration(text: &str) -> std::result::Result<Duration, String> {
     let text = text.trim();

@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use musterpoint_socket::internal::destinations;
 use musterpoint_socket::{Endpoint, EndpointList, Family, Resolver, SocketOptions, ToEndpoint};
 use tokio::net::{TcpSocket, TcpStream};
 use tracing::Instrument;
@@ -239,10 +240,7 @@ impl Connector {
     }
 
     pub(crate) fn validate(&self, endpoints: impl ToEndpoint) -> Result<EndpointList, Cause> {
-        let endpoints = endpoints.to_endpoint_list().map_err(Cause::Endpoint)?;
-        if let Some(endpoint) = endpoints.iter().find(|e| e.port() == 0 || e.ports().len() > 1) {
-            return Err(Cause::ListenOnly(endpoint.clone()));
-        }
+        let endpoints = destinations(endpoints).map_err(Cause::Endpoint)?;
         match (self.family, self.local_addr) {
             (Family::Ipv4Only, Some(SocketAddr::V6(_)))
             | (Family::Ipv6Only, Some(SocketAddr::V4(_))) => {

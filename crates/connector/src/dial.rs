@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use musterpoint_socket::internal::{open_with_all_options, open_with_buffer_sizes};
 use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream};
 
@@ -39,8 +40,8 @@ pub(crate) async fn dial(connector: &Connector, addr: SocketAddr) -> io::Result<
 fn open(connector: &Connector, addr: SocketAddr) -> io::Result<TcpSocket> {
     let socket = match connector.configure {
         // Every option is set before the caller's hook runs, so that the hook has the last word.
-        Some(_) => connector.options.open_to_listen(addr)?,
-        None => connector.options.open_to_connect(addr)?,
+        Some(_) => open_with_all_options(&connector.options, addr)?,
+        None => open_with_buffer_sizes(&connector.options, addr)?,
     };
     #[cfg(unix)]
     if let Some(local) = connector.local_addr {

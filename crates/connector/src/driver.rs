@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt, future};
+use musterpoint_socket::internal::order_addresses;
 use musterpoint_socket::{Endpoint, EndpointList, Family, Resolver, SystemResolver};
 use musterpoint_util::expiry;
 use tokio::net::TcpStream;
@@ -104,7 +105,7 @@ fn look_up(connector: &Connector, endpoint: &Endpoint) -> Lookup {
     let resolver: &dyn Resolver = connector.resolver.as_deref().unwrap_or(&SystemResolver);
     let (family, port) = (connector.usable_family(), endpoint.port());
     let lookup = resolver.resolve(&endpoint.host());
-    lookup.and_then(move |found| future::ready(family.candidates(found, port))).boxed()
+    lookup.and_then(move |found| future::ready(order_addresses(family, found, port))).boxed()
 }
 
 fn literal(addr: SocketAddr, family: Family) -> io::Result<Vec<SocketAddr>> {
@@ -115,8 +116,7 @@ fn literal(addr: SocketAddr, family: Family) -> io::Result<Vec<SocketAddr>> {
         SocketAddr::V6(_) if addr.ip().is_unspecified() => &[ipv6, ipv4],
         _ => &[addr],
     };
-    family
-        .candidates(meant.iter().copied(), addr.port())
+    order_addresses(family, meant.iter().copied(), addr.port())
         .map_err(|ruled_out| io::Error::new(io::ErrorKind::InvalidInput, ruled_out))
 }
 

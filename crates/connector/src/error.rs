@@ -1,7 +1,7 @@
 use std::time::Duration;
 use std::{fmt, io};
 
-use musterpoint_socket::{Endpoint, EndpointError, EndpointList};
+use musterpoint_socket::{EndpointError, EndpointList};
 use musterpoint_util::{IoCause, debug_as_display};
 
 use crate::Outcome;
@@ -38,11 +38,6 @@ pub enum ErrorKind {
 pub(crate) enum Cause {
     #[error(transparent)]
     Endpoint(EndpointError),
-    #[error(
-        "cannot connect to {0}: port 0 and port ranges are for listening; \
-         write HOST:PORT with the port that the server reports"
-    )]
-    ListenOnly(Endpoint),
     #[error("invalid connector settings: {0}")]
     Settings(&'static str),
     #[error("{0}")]
@@ -53,7 +48,7 @@ impl Error {
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         match &self.0 {
-            Cause::Endpoint(_) | Cause::ListenOnly(_) => ErrorKind::InvalidEndpoint,
+            Cause::Endpoint(_) => ErrorKind::InvalidEndpoint,
             Cause::Settings(_) => ErrorKind::InvalidSettings,
             Cause::GaveUp(report, _) if report.timed_out => ErrorKind::TimedOut,
             Cause::GaveUp(..) => ErrorKind::Failed,

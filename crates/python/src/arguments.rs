@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use musterpoint::acceptor::Cidr;
+use musterpoint::socket::internal::{Url, destinations};
 use musterpoint::{EndpointList, Security};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -106,16 +107,15 @@ impl FromPyObject<'_, '_> for Count {
     }
 }
 
+pub(crate) fn is_etcd(text: &str) -> bool {
+    Url::is_meant(text, "etcd")
+}
+
 pub(crate) fn destination(text: &str) -> PyResult<EndpointList> {
-    // Its password must not be quoted.
-    if text.contains('@') || text.to_lowercase().contains("etcd://") {
+    if is_etcd(text) {
         return Err(invalid("only a job can use etcd; give a store's own address"));
     }
-    let list: EndpointList = text.parse().map_err(invalid)?;
-    match list.iter().find(|endpoint| endpoint.port() == 0) {
-        Some(endpoint) => Err(invalid(format!("give the store's own port, not {endpoint}"))),
-        None => Ok(list),
-    }
+    destinations(text).map_err(invalid)
 }
 
 pub(crate) fn blocks(texts: &[String]) -> PyResult<Vec<Cidr>> {

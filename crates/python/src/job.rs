@@ -90,7 +90,7 @@ impl Job {
             *lock(&coordinator) = hosted.upgrade().map(serve);
         });
         let _context = shared.runtime.enter();
-        let job = if store.contains('@') || store.to_lowercase().contains("etcd://") {
+        let job = if crate::arguments::is_etcd(store) {
             let etcd = store.parse().and_then(rendezvous::Etcd::or_env).map_err(invalid)?;
             job.join_etcd(etcd)
         } else {

@@ -8,9 +8,9 @@ use std::str::FromStr;
 use std::time::Duration;
 use std::{env, fmt, fs};
 
-use musterpoint_connector::{Endpoint, EndpointList, ToEndpoint};
+use musterpoint_connector::{Endpoint, EndpointList};
+use musterpoint_socket::internal::Url;
 use musterpoint_transport::TlsConnector;
-use musterpoint_util::Causes;
 use percent_encoding::percent_decode_str;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
@@ -19,7 +19,7 @@ pub(crate) use self::keys::Keys;
 use crate::Error;
 use crate::error::{Cause, Context};
 
-const SCHEME: &str = "etcd://";
+const SCHEME: &str = "etcd";
 const DEFAULT_PORT: u16 = 2379;
 const DEFAULT_PREFIX: &str = "musterpoint";
 
@@ -144,56 +144,21 @@ impl FromStr for Etcd {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let rest = without_scheme(text.trim())
-            .ok_or_else(|| invalid(format!("an etcd address begins with {SCHEME}")))?;
-        // The last one, since a password may have its own.
-        let (login, rest) =
-            rest.rsplit_once('@').map_or((None, rest), |(login, rest)| (Some(login), rest));
+        let Url { login, endpoints, path } =
+            Url::parse(text, SCHEME, DEFAULT_PORT).map_err(|error| invalid(error.to_string()))?;
         let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let credentials = match login.map(|login| login.split_once(':')) {
-            None => None,
-            Some(Some((user, password))) => Some((decoded(user), decoded(password))),
-            Some(None) => {
-                return Err(invalid("before the @ of an etcd address, write USER:PASSWORD"));
-            }
-        };
-
-        let entries: Vec<_> = rest
-            .split(',')
-            .map(str::trim)
-            .map(|entry| without_scheme(entry).unwrap_or(entry))
-            .collect();
-        let entries = entries.join(",");
-        if entries.contains("://") {
-            return Err(invalid(format!(
-                "write etcd's members as {SCHEME}HOST:PORT,HOST:PORT, with no other scheme"
-            )));
-        }
-        let (hosts, prefix) = entries.split_once('/').unwrap_or((&entries, ""));
-        let members = hosts.split(',').filter(|host| !host.is_empty()).map(|host| {
-            host.parse::<EndpointList>().or_else(|error| {
-                Endpoint::new(host, DEFAULT_PORT).map(Into::into).map_err(|_| error)
-            })
-        });
-        let endpoints =
-            (members.collect::<Result<Vec<_>, _>>().and_then(|all| all.to_endpoint_list()))
-                .map_err(|error| invalid(Causes(&error).to_string()))?;
-        if let Some(endpoint) = endpoints.iter().find(|e| e.port() == 0 || e.ports().len() > 1) {
-            return Err(invalid(format!("give etcd's own port, not {endpoint}")));
-        }
-        let prefix = Some(prefix.trim_matches('/')).filter(|prefix| !prefix.is_empty());
         Ok(Self {
             endpoints,
-            prefix: prefix.unwrap_or(DEFAULT_PREFIX).into(),
+            prefix: if path.is_empty() { DEFAULT_PREFIX.into() } else { path },
             tls: None,
-            credentials,
+            credentials: login.map(|(user, password)| (decoded(user), decoded(password))),
         })
     }
 }
 
 impl fmt::Display for Etcd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{SCHEME}{}", self.endpoints)?;
+        write!(f, "{SCHEME}://{}", self.endpoints)?;
         if self.prefix == DEFAULT_PREFIX { Ok(()) } else { write!(f, "/{}", self.prefix) }
     }
 }
@@ -202,11 +167,6 @@ impl fmt::Debug for Etcd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Etcd({self})")
     }
-}
-
-fn without_scheme(text: &str) -> Option<&str> {
-    let (scheme, rest) = text.split_at_checked(SCHEME.len())?;
-    scheme.eq_ignore_ascii_case(SCHEME).then_some(rest)
 }
 
 fn read(path: &Path) -> Result<String, Error> {

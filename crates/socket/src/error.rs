@@ -1,3 +1,4 @@
+use std::borrow::Cow;
 use std::io;
 
 use musterpoint_util::{Printable, debug_as_display};
@@ -8,7 +9,7 @@ use musterpoint_util::{Printable, debug_as_display};
 pub struct EndpointError {
     input: String,
     kind: EndpointErrorKind,
-    advice: &'static str,
+    advice: Cow<'static, str>,
 }
 
 debug_as_display!(EndpointError);
@@ -46,12 +47,12 @@ impl EndpointError {
     }
 
     pub(crate) fn new(input: &str, kind: Kind) -> Self {
-        Self { input: Printable(input.as_bytes()).to_string(), kind, advice: kind.advice() }
+        Self { input: Printable(input.as_bytes()).to_string(), kind, advice: kind.advice().into() }
     }
 
-    pub(crate) fn unix_socket(input: &str) -> Self {
-        let advice = "Unix sockets are not supported; write a TCP address, as in localhost:29500";
-        Self { advice, ..Self::new(input, Kind::UnsupportedScheme) }
+    /// Replaces the general advice for this kind of error.
+    pub(crate) fn advising(self, advice: impl Into<Cow<'static, str>>) -> Self {
+        Self { advice: advice.into(), ..self }
     }
 }
 

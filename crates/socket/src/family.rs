@@ -2,14 +2,6 @@ use std::io;
 use std::net::SocketAddr;
 
 /// Which IP versions to use, and which comes first.
-///
-/// ```
-/// use musterpoint_socket::Family;
-///
-/// let [ipv4, ipv6] = ["127.0.0.1:80", "[::1]:80"].map(|addr| addr.parse().unwrap());
-/// assert_eq!(Family::PreferIpv6.candidates([ipv4, ipv6], 80)?, [ipv6, ipv4]);
-/// # Ok::<(), std::io::Error>(())
-/// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Family {
@@ -26,33 +18,29 @@ pub enum Family {
     Ipv4Only,
 }
 
-impl Family {
-    /// Puts a resolver's answer into the order in which to try it, and gives `port` to each
-    /// address that has none.
-    ///
-    /// # Errors
-    ///
-    /// [`NotFound`](io::ErrorKind::NotFound) if no address is left.
-    pub fn candidates(
-        self,
-        found: impl IntoIterator<Item = SocketAddr>,
-        port: u16,
-    ) -> io::Result<Vec<SocketAddr>> {
-        let arranged = self.arrange(found.into_iter().map(|mut addr| {
-            if addr.port() == 0 {
-                addr.set_port(port);
-            }
-            addr
-        }));
-        let problem = match self {
-            _ if !arranged.is_empty() => return Ok(arranged),
-            Self::Ipv6Only => "the host has no IPv6 address, and IPv4 is ruled out",
-            Self::Ipv4Only => "the host has no IPv4 address, and IPv6 is ruled out",
-            _ => "the name has no address",
-        };
-        Err(io::Error::new(io::ErrorKind::NotFound, problem))
-    }
+/// Puts a resolver's answer into the order in which to try it, and gives `port` to each address
+/// that has none. Fails as [`NotFound`](io::ErrorKind::NotFound) if `family` leaves no address.
+pub fn order_addresses(
+    family: Family,
+    found: impl IntoIterator<Item = SocketAddr>,
+    port: u16,
+) -> io::Result<Vec<SocketAddr>> {
+    let arranged = family.arrange(found.into_iter().map(|mut addr| {
+        if addr.port() == 0 {
+            addr.set_port(port);
+        }
+        addr
+    }));
+    let problem = match family {
+        _ if !arranged.is_empty() => return Ok(arranged),
+        Family::Ipv6Only => "the host has no IPv6 address, and IPv4 is ruled out",
+        Family::Ipv4Only => "the host has no IPv4 address, and IPv6 is ruled out",
+        _ => "the name has no address",
+    };
+    Err(io::Error::new(io::ErrorKind::NotFound, problem))
+}
 
+impl Family {
     /// Drops repeated and excluded addresses, and alternates the families (RFC 8305, section 4).
     fn arrange(self, addrs: impl IntoIterator<Item = SocketAddr>) -> Vec<SocketAddr> {
         /// More than a DNS reply usually holds, and a bound on the sockets of one race.

@@ -13,6 +13,8 @@ mod endpoint;
 mod error;
 mod family;
 mod idle;
+#[doc(hidden)]
+pub mod internal;
 mod list;
 mod options;
 mod parse;

@@ -85,30 +85,6 @@ impl SocketOptions {
         self.set_buffers(&socket).and_then(|()| self.set_behaviour(&socket))
     }
 
-    /// Opens a socket of `addr`'s family to connect with. Call [`apply`](Self::apply) once it has.
-    ///
-    /// Only the options that must precede the handshake are set, so a refused attempt costs less.
-    ///
-    /// # Errors
-    ///
-    /// If the system has no such family or no free descriptor, or refuses an option.
-    pub fn open_to_connect(&self, addr: SocketAddr) -> io::Result<TcpSocket> {
-        let socket = if addr.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        self.set_buffers(&SockRef::from(&socket))?;
-        Ok(socket)
-    }
-
-    /// Opens a socket of `addr`'s family to listen on. On Linux, its connections inherit the options.
-    ///
-    /// # Errors
-    ///
-    /// As for [`open_to_connect`](Self::open_to_connect).
-    pub fn open_to_listen(&self, addr: SocketAddr) -> io::Result<TcpSocket> {
-        let socket = self.open_to_connect(addr)?;
-        self.set_behaviour(&SockRef::from(&socket))?;
-        Ok(socket)
-    }
-
     fn set_behaviour(&self, socket: &Socket) -> io::Result<()> {
         socket.set_tcp_nodelay(self.no_delay)?;
         match self.keepalive {
@@ -133,6 +109,22 @@ impl SocketOptions {
         }
         Ok(())
     }
+}
+
+/// Opens a socket of `addr`'s family, with only the options that must precede TCP's handshake.
+///
+/// A refused attempt then costs fewer system calls. [`SocketOptions::apply`] sets the rest.
+pub fn open_with_buffer_sizes(options: &SocketOptions, addr: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if addr.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    options.set_buffers(&SockRef::from(&socket))?;
+    Ok(socket)
+}
+
+/// Opens a socket of `addr`'s family. On Linux, a listener's connections inherit its options.
+pub fn open_with_all_options(options: &SocketOptions, addr: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = open_with_buffer_sizes(options, addr)?;
+    options.set_behaviour(&SockRef::from(&socket))?;
+    Ok(socket)
 }
 
 /// When the kernel probes an idle connection, and when it takes the peer for dead.

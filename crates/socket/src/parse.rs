@@ -1,13 +1,14 @@
 //! Reads endpoints as they arrive from shells, files and other tools.
 
 mod list;
+pub(crate) mod url;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::ops::RangeInclusive;
 
 pub(crate) use self::list::list;
 use crate::endpoint::{Endpoint, Host};
-use crate::{EndpointError, EndpointErrorKind as Kind};
+use crate::{EndpointError, EndpointErrorKind as Kind, EndpointList, ToEndpoint};
 
 /// The limits of RFC 1035, section 2.3.4, for a name in dotted form.
 const MAX_NAME_LEN: usize = 253;
@@ -21,12 +22,29 @@ pub(crate) fn endpoint(input: &str) -> Result<Endpoint, EndpointError> {
     })
 }
 
+/// Reads one endpoint whose port may be left out.
+pub fn with_default_port(input: &str, port: u16) -> Result<Endpoint, EndpointError> {
+    endpoint(input).or_else(|error| Endpoint::new(input, port).map_err(|_| error))
+}
+
+/// Converts to endpoints that can be connected to, which rules out port 0 and ranges of ports.
+pub fn destinations(input: impl ToEndpoint) -> Result<EndpointList, EndpointError> {
+    let list = input.to_endpoint_list()?;
+    match list.iter().find(|endpoint| endpoint.port() == 0 || endpoint.ports().len() > 1) {
+        Some(endpoint) => Err(EndpointError::new(&endpoint.to_string(), Kind::InvalidPort)
+            .advising("port 0 and port ranges are for listening; give the server's own port")),
+        None => Ok(list),
+    }
+}
+
 fn single(input: &str) -> Result<Endpoint, EndpointError> {
     let text = trim_padding(input);
     split(text)
         .and_then(|(name, port)| Ok(Endpoint { host: host(name)?, ports: ports(port)? }))
         .map_err(|kind| match is_unix_socket(text) {
-            true => EndpointError::unix_socket(input),
+            true => EndpointError::new(input, Kind::UnsupportedScheme).advising(
+                "Unix sockets are not supported; write a TCP address, as in localhost:29500",
+            ),
             false => EndpointError::new(input, kind),
         })
 }

@@ -51,7 +51,7 @@ impl Default for ReservedPort {
 }
 
 fn bind(addr: SocketAddr) -> io::Result<TcpSocket> {
-    let socket = SocketOptions::new().open_to_connect(addr)?;
+    let socket = TcpSocket::new_v4()?;
     socket.set_reuseaddr(true)?;
     // A process that another test is starting holds a copy of a closed listener until its `exec`.
     #[cfg(unix)]

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use musterpoint::Endpoint;
 use musterpoint::rendezvous::{Hosting, Job};
+use musterpoint::socket::internal::with_default_port;
 use musterpoint_launcher::Location;
 use musterpoint_launcher::launch::{Cluster, Nodes};
 
@@ -50,7 +51,9 @@ pub(super) fn choose(flags: &Flags) -> Result<(String, Nodes)> {
         }
         "c10d" => {
             warn_of_static_flags(flags);
-            let coordinator = with_default_port(endpoint).map_err(wrong("--rdzv-endpoint"))?;
+            let endpoint = if endpoint.is_empty() { "localhost" } else { endpoint };
+            let coordinator =
+                with_default_port(endpoint, C10D_PORT).map_err(wrong("--rdzv-endpoint"))?;
             if coordinator.port() == 0 && *flags.nnodes.start() == 1 {
                 return Ok((name, on_free_port()?));
             }
@@ -104,11 +107,6 @@ fn master(flags: &Flags, endpoint: &str) -> Result<Endpoint> {
     let host = flags.master_addr.as_deref().unwrap_or("127.0.0.1");
     Endpoint::new(host.trim(), flags.master_port.unwrap_or(STATIC_PORT))
         .map_err(wrong("--master-addr"))
-}
-
-fn with_default_port(endpoint: &str) -> std::result::Result<Endpoint, impl std::fmt::Display> {
-    let host = if endpoint.is_empty() { "localhost" } else { endpoint };
-    endpoint.parse().or_else(|error| Endpoint::new(host, C10D_PORT).map_err(|_| error))
 }
 
 /// Scripts often pass these to every back end, so an error would break them for nothing.
