@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use futures::{Stream, future, stream};
 use musterpoint_socket::{SocketOptions, ToEndpoint};
-use musterpoint_util::Throttle;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::accept_error::{AcceptError, open_file_limit};
+use crate::throttle::Throttle;
 use crate::{AcceptorBuilder, Error};
 
 /// Nothing signals that a descriptor is free again, so accepting is retried this often.

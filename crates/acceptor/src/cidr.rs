@@ -23,8 +23,9 @@ pub struct CidrError(String);
 debug_as_display!(CidrError);
 
 impl Cidr {
-    pub(crate) fn contains(&self, ip: IpAddr) -> bool {
-        self.0.contains(&ip)
+    /// Whether `ip` is in this block. An IPv4-mapped IPv6 address counts as IPv4.
+    pub fn contains(&self, ip: IpAddr) -> bool {
+        self.0.contains(&ip.to_canonical())
     }
 }
 

@@ -4,7 +4,9 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use musterpoint_util::{Causes, IoCause, Throttle, debug_as_display};
+use musterpoint_util::{Causes, IoCause, debug_as_display};
+
+use crate::throttle::Throttle;
 
 /// A connection that a [`Server`](crate::Server) turned away or lost.
 ///

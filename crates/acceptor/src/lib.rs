@@ -14,7 +14,6 @@
 mod accept_error;
 mod acceptor;
 mod adopt;
-mod allow_list;
 #[cfg(feature = "axum")]
 mod axum;
 mod bind;
@@ -28,9 +27,9 @@ mod server;
 mod shutdown;
 #[cfg(feature = "signal")]
 mod signal;
+mod throttle;
 
 pub use acceptor::Acceptor;
-pub use allow_list::AllowList;
 pub use builder::AcceptorBuilder;
 pub use cidr::{Cidr, CidrError};
 pub use closing::Closing;

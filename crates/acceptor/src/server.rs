@@ -7,7 +7,7 @@ use std::{fmt, io};
 use futures::channel::oneshot;
 use futures::future::{self, BoxFuture, OptionFuture};
 use futures::{FutureExt, TryFutureExt};
-use musterpoint_util::{Throttle, lock, timeout};
+use musterpoint_util::{lock, timeout};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -16,7 +16,8 @@ use tracing::Instrument;
 use crate::acceptor::WARNING_PERIOD;
 use crate::connection::Shared;
 use crate::failure::{Reporter, into_io_error};
-use crate::{Acceptor, AllowList, Cidr, Closing, Failure, FailureKind, ShutdownReport};
+use crate::throttle::Throttle;
+use crate::{Acceptor, Cidr, Closing, Failure, FailureKind, ShutdownReport};
 
 /// A serve loop that runs each connection in a task of its own.
 ///
@@ -37,7 +38,8 @@ use crate::{Acceptor, AllowList, Cidr, Closing, Failure, FailureKind, ShutdownRe
 #[must_use = "a server does nothing until it is served"]
 pub struct Server {
     acceptor: Acceptor,
-    allowed: AllowList,
+    /// `None` admits everyone.
+    allowed: Option<Vec<Cidr>>,
     max_connections: usize,
     max_greetings: usize,
     greeting_timeout: Duration,
@@ -55,7 +57,7 @@ impl Server {
         let (open, closing) = Closing::new();
         Self {
             acceptor,
-            allowed: AllowList::default(),
+            allowed: None,
             max_connections: usize::MAX,
             max_greetings: 8192,
             greeting_timeout: Duration::from_secs(10),
@@ -68,13 +70,9 @@ impl Server {
     }
 
     /// Admits only peers in these blocks and those of earlier calls. An empty list admits nobody.
-    pub fn allow(self, blocks: impl IntoIterator<Item = Cidr>) -> Self {
-        Self { allowed: self.allowed.allow(blocks), ..self }
-    }
-
-    /// Admits the peers that `list` does, in place of any earlier [`allow`](Self::allow).
-    pub fn allow_list(self, list: AllowList) -> Self {
-        Self { allowed: list, ..self }
+    pub fn allow(mut self, blocks: impl IntoIterator<Item = Cidr>) -> Self {
+        self.allowed.get_or_insert_default().extend(blocks);
+        self
     }
 
     /// Leaves further connections in the kernel's queue while this many (at least 1) are open.
@@ -323,7 +321,7 @@ impl Server {
                         accepted = acceptor.accept() => break accepted?,
                     }
                 };
-                if !allowed.admits(peer.ip()) {
+                if allowed.as_ref().is_some_and(|all| !all.iter().any(|b| b.contains(peer.ip()))) {
                     let error = io::Error::other("the address is not on the allow-list");
                     shared.reporter.report(peer, FailureKind::NotAllowed, error);
                     continue;

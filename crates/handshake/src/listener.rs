@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures::{Stream, future};
-use musterpoint_acceptor::{Acceptor, AllowList, Cidr, Failure, Server, ToEndpoint};
+use musterpoint_acceptor::{Acceptor, Cidr, Failure, Server, ToEndpoint};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
@@ -171,7 +171,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Stream for Listener<S> {
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct ListenerBuilder {
-    allowed: AllowList,
+    /// `None` admits everyone.
+    allowed: Option<Vec<Cidr>>,
     max_pending: usize,
     greeting_timeout: Duration,
     answer_timeout: Duration,
@@ -180,7 +181,7 @@ pub struct ListenerBuilder {
 impl Default for ListenerBuilder {
     fn default() -> Self {
         Self {
-            allowed: AllowList::default(),
+            allowed: None,
             max_pending: 8192,
             greeting_timeout: Duration::from_secs(10),
             answer_timeout: Duration::from_secs(30),
@@ -190,8 +191,9 @@ impl Default for ListenerBuilder {
 
 impl ListenerBuilder {
     /// Admits only peers in these blocks and those of earlier calls. An empty list admits nobody.
-    pub fn allow(self, blocks: impl IntoIterator<Item = Cidr>) -> Self {
-        Self { allowed: self.allowed.allow(blocks), ..self }
+    pub fn allow(mut self, blocks: impl IntoIterator<Item = Cidr>) -> Self {
+        self.allowed.get_or_insert_default().extend(blocks);
+        self
     }
 
     /// How many handshakes may be unfinished before further peers queue. The default is 8,192.
@@ -233,14 +235,16 @@ impl ListenerBuilder {
         let (queue, events) = mpsc::channel(EVENT_QUEUE);
 
         let (failures, mut stop) = (queue.clone(), closed.clone());
-        let server = Server::new(acceptor)
-            .allow_list(self.allowed)
+        let mut server = Server::new(acceptor)
             .max_connections(self.max_pending)
             .max_greetings(self.max_pending)
             .greeting_timeout(self.greeting_timeout)
             .drain_timeout(2 * LINGER)
             .shutdown_on(async move { stop.changed().await })
             .on_failure(move |failure| _ = failures.try_send(Event::Failed(failure)));
+        if let Some(blocks) = self.allowed {
+            server = server.allow(blocks);
+        }
 
         let read_request = move |stream, _| {
             let wrapping = wrap(stream);

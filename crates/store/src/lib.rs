@@ -22,6 +22,7 @@ mod error;
 mod greet;
 #[doc(hidden)]
 pub mod link;
+mod liveness;
 mod server;
 
 pub use bytes::Bytes;

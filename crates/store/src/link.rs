@@ -20,7 +20,7 @@ use musterpoint_proto::group::member::GRACE;
 use musterpoint_proto::group::message::MAX_RESULT_LEN;
 use musterpoint_proto::wire::Limits;
 use musterpoint_transport::{Security, Stream};
-use musterpoint_util::{IoCause, close_lingering, timeout, watch_host};
+use musterpoint_util::{IoCause, close_lingering, timeout};
 use tokio::io::AsyncWrite;
 use tokio::net::TcpStream;
 
@@ -116,7 +116,7 @@ impl StoreLink {
 
     /// Has the kernel give the store's host up after `silence`.
     pub fn watch_host(&self, silence: Duration) -> io::Result<()> {
-        watch_host(self.framed.get_ref().tcp(), silence)
+        crate::liveness::watch_host(self.framed.get_ref().tcp(), silence)
     }
 
     /// Names the store in an error of this connection.

@@ -10,16 +10,15 @@ use crate::{Error, ErrorKind, Stream};
 const PREFIX: &str = "TORCH_TCPSTORE_TLS_";
 const FILES: [&str; 3] = ["CERT", "KEY", "CA"];
 
-/// Whether connections use mutual TLS, and with which certificates. The default is plain text.
+/// Whether a store and its clients use mutual TLS, and with which certificates.
+///
+/// The default is plain text.
 ///
 /// ```no_run
 /// use musterpoint_transport::Security;
 ///
-/// # async fn run(stream: tokio::net::TcpStream) -> std::io::Result<()> {
 /// let security = Security::mutual_tls("node.pem", "node.key", "ca.pem")?;
-/// let stream = security.connect(stream).await?;
-/// # Ok(())
-/// # }
+/// # Ok::<(), std::io::Error>(())
 /// ```
 #[derive(Clone, Default)]
 pub struct Security(Option<Tls>);
@@ -118,16 +117,8 @@ impl Security {
         self.0.is_some()
     }
 
-    /// Secures the calling side of a connection. Run it in a greeting, which has a deadline.
-    ///
-    /// # Errors
-    ///
-    /// If the connection fails, the server does not speak TLS, or its certificate is refused. If
-    /// the server refuses ours, the first read may be what fails.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future closes the connection.
+    /// Secures the calling side of a connection to a store or a member.
+    #[doc(hidden)]
     pub fn connect(
         &self,
         stream: TcpStream,
@@ -142,16 +133,8 @@ impl Security {
         }
     }
 
-    /// Secures the accepting side of a connection, as [`connect`](Self::connect) does the other.
-    ///
-    /// # Errors
-    ///
-    /// If the connection fails, the client does not speak TLS, or either side refuses the other's
-    /// certificate.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future closes the connection.
+    /// Secures the accepting side.
+    #[doc(hidden)]
     pub fn accept(
         &self,
         stream: TcpStream,

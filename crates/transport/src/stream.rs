@@ -15,8 +15,7 @@ use crate::tls::{self, TlsStream};
 /// ```no_run
 /// use tokio::io::AsyncWriteExt;
 ///
-/// # async fn run(stream: tokio::net::TcpStream) -> std::io::Result<()> {
-/// let mut stream = musterpoint_transport::Security::from_env()?.accept(stream).await?;
+/// # async fn run(mut stream: musterpoint_transport::Stream) -> std::io::Result<()> {
 /// println!("greeting {}", stream.tcp().peer_addr()?);
 /// stream.write_all(b"hello").await?;
 /// stream.flush().await?;

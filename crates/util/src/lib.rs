@@ -5,14 +5,11 @@
 mod error;
 #[cfg(feature = "tokio")]
 mod linger;
-#[cfg(feature = "tokio")]
-mod liveness;
 mod printable;
 mod recv_buffer;
 #[cfg(feature = "signal")]
 mod signal;
 mod sync;
-mod throttle;
 mod time;
 #[cfg(feature = "tokio")]
 mod timeout;
@@ -21,14 +18,11 @@ pub mod tls;
 pub use error::{Causes, IoCause};
 #[cfg(feature = "tokio")]
 pub use linger::close_lingering;
-#[cfg(feature = "tokio")]
-pub use liveness::watch_host;
 pub use printable::Printable;
 pub use recv_buffer::RecvBuffer;
 #[cfg(feature = "signal")]
 pub use signal::stop_signal;
 pub use sync::lock;
-pub use throttle::Throttle;
 pub use time::after;
 #[cfg(feature = "tokio")]
 pub use timeout::{Elapsed, deadline_in, expiry, timeout, timeout_at};

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use musterpoint_acceptor::AllowList;
+use musterpoint_acceptor::Cidr;
 use musterpoint_proto::greeting::{OpenFileLimit, Opening};
 use musterpoint_transport::{Security, Stream};
 use musterpoint_util::{lock, timeout};
@@ -23,7 +23,8 @@ const GREETING_TIMEOUT_AT_LIMIT: Duration = Duration::from_millis(300);
 /// Who may connect.
 #[derive(Debug)]
 pub(super) struct Gate {
-    allowed: AllowList,
+    /// `None` admits everyone.
+    allowed: Option<Vec<Cidr>>,
     exceptions: Mutex<HashSet<SocketAddr>>,
     security: Security,
 }
@@ -37,7 +38,7 @@ pub(super) struct Admitted {
 }
 
 impl Gate {
-    pub(super) fn new(allowed: AllowList, security: Security) -> Self {
+    pub(super) fn new(allowed: Option<Vec<Cidr>>, security: Security) -> Self {
         Self { allowed, exceptions: Mutex::default(), security }
     }
 
@@ -47,9 +48,13 @@ impl Gate {
 
     pub(super) fn allow_connection(&self, mut peer: SocketAddr) {
         peer.set_ip(peer.ip().to_canonical());
-        if !self.allowed.admits(peer.ip()) {
+        if !self.is_listed(peer) {
             lock(&self.exceptions).insert(peer);
         }
+    }
+
+    fn is_listed(&self, peer: SocketAddr) -> bool {
+        self.allowed.as_ref().is_none_or(|all| all.iter().any(|block| block.contains(peer.ip())))
     }
 
     async fn check_exceptions(&self, stream: &TcpStream, peer: SocketAddr) -> io::Result<()> {
@@ -71,7 +76,7 @@ pub(super) async fn greet(
 ) -> io::Result<Admitted> {
     // The rare paths are boxed, so that the usual greeting is a small future.
     let gate = &shared.gate;
-    if !gate.allowed.admits(peer.ip()) {
+    if !gate.is_listed(peer) {
         Box::pin(gate.check_exceptions(&stream, peer)).await?;
     }
     let file_limit = file_limit_reached_by(&stream);

@@ -2,7 +2,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use musterpoint_acceptor::{Acceptor, AllowList, Cidr, Failure, FailureKind};
+use musterpoint_acceptor::{Acceptor, Cidr, Failure, FailureKind};
 use musterpoint_proto::server::Config;
 use musterpoint_proto::wire::DISCOVERY_KEY;
 use tokio::sync::oneshot;
@@ -34,7 +34,8 @@ use crate::Security;
 pub struct ServerBuilder {
     config: Config,
     security: Security,
-    allowed: AllowList,
+    /// `None` admits everyone.
+    allowed: Option<Vec<Cidr>>,
     greeting_timeout: Duration,
 }
 
@@ -43,7 +44,7 @@ impl Default for ServerBuilder {
         Self {
             config: Config::default(),
             security: Security::none(),
-            allowed: AllowList::default(),
+            allowed: None,
             // PyTorch's client may sit out a reverse DNS look-up before its first byte.
             greeting_timeout: Duration::from_secs(30),
         }
@@ -98,8 +99,9 @@ impl ServerBuilder {
     }
 
     /// Admits only peers in these blocks and those of earlier calls. An empty list admits nobody.
-    pub fn allow(self, blocks: impl IntoIterator<Item = Cidr>) -> Self {
-        Self { allowed: self.allowed.allow(blocks), ..self }
+    pub fn allow(mut self, blocks: impl IntoIterator<Item = Cidr>) -> Self {
+        self.allowed.get_or_insert_default().extend(blocks);
+        self
     }
 
     /// How long a new connection may take to identify itself. The default is 30 s.
@@ -120,7 +122,7 @@ impl ServerBuilder {
     /// Outside a tokio runtime.
     pub fn listen(self, acceptor: Acceptor) -> Server {
         let addrs = acceptor.local_addrs().to_vec();
-        let is_guarded = self.security.is_tls() || self.allowed != AllowList::default();
+        let is_guarded = self.security.is_tls() || self.allowed.is_some();
         if let Some(addr) =
             addrs.iter().find(|addr| !is_guarded && !addr.ip().to_canonical().is_loopback())
         {

@@ -17,13 +17,14 @@ use bytes::BufMut;
 use musterpoint_proto::server::{Budget, CloseReason, ConnectionId, Output, Stop, Turn};
 use musterpoint_proto::wire::Departure;
 use musterpoint_transport::Stream;
-use musterpoint_util::{RecvBuffer, timeout, watch_host};
+use musterpoint_util::{RecvBuffer, timeout};
 use tokio::io::{AsyncReadExt, AsyncWrite};
 
 use self::buffers::{Buffers, take_unread};
 use super::admission::Admitted;
 use super::dead_host;
 use super::shared::Shared;
+use crate::liveness::watch_host;
 
 /// The work of a read or a write, apart from its bytes.
 const SYSTEM_CALL: usize = 2_000;

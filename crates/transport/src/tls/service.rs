@@ -79,8 +79,8 @@ impl TlsConnector {
     ///
     /// # Errors
     ///
-    /// As for [`Security::connect`](crate::Security::connect), or if the certificate is for another
-    /// host.
+    /// If the connection fails, the server does not speak TLS, or its certificate is refused or is
+    /// for another host. If the server refuses ours, the first read may be what fails.
     ///
     /// # Cancel safety
     ///
@@ -127,7 +127,8 @@ impl TlsAcceptor {
     ///
     /// # Errors
     ///
-    /// As for [`Security::accept`](crate::Security::accept).
+    /// If the connection fails, the client does not speak TLS, or either side refuses the other's
+    /// certificate.
     ///
     /// # Cancel safety
     ///

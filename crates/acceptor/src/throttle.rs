@@ -1,11 +1,11 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::lock;
+use musterpoint_util::lock;
 
 /// Limits how often a repeated event is logged.
 #[derive(Debug)]
-pub struct Throttle {
+pub(crate) struct Throttle {
     burst: u32,
     period: Duration,
     window: Mutex<Window>,
@@ -20,12 +20,12 @@ struct Window {
 
 impl Throttle {
     /// Admits `burst` events in each `period`.
-    pub fn new(burst: u32, period: Duration) -> Self {
+    pub(crate) fn new(burst: u32, period: Duration) -> Self {
         Self { burst, period, window: Mutex::default() }
     }
 
     /// If this event is to be logged, gives the number suppressed since the last that was.
-    pub fn admit(&self) -> Option<u64> {
+    pub(crate) fn admit(&self) -> Option<u64> {
         let mut window = lock(&self.window);
         if window.start.is_none_or(|start| start.elapsed() >= self.period) {
             (window.start, window.admitted) = (Some(Instant::now()), 0);

@@ -11,7 +11,7 @@ const MIN_USER_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// Makes the kernel end this connection within `silence` of the other host's last packet, or
 /// within 6 s if that is longer.
-pub fn watch_host(stream: &TcpStream, silence: Duration) -> io::Result<()> {
+pub(crate) fn watch_host(stream: &TcpStream, silence: Duration) -> io::Result<()> {
     let (socket, timers) = (SockRef::from(stream), Timers::for_silence(silence));
     let keepalive = TcpKeepalive::new().with_time(timers.idle).with_interval(timers.interval);
     socket.set_tcp_keepalive(&keepalive.with_retries(timers.probes()))?;
