@@ -253,6 +253,19 @@ async fn a_ca_is_trusted_only_between_its_dates() {
 }
 
 #[tokio::test]
+async fn a_service_does_not_trust_an_expired_ca_of_its_bundle() {
+    let pki = Pki::new();
+    pki.reissue_ca("old", 0, 1_000_000_000);
+    let server = transport::TlsAcceptor::from_pem(pki.read("good"), pki.read("good")).unwrap();
+    for (ca, is_trusted) in [("ca", true), ("old", false)] {
+        let client = transport::TlsConnector::from_pem(pki.read(ca) + &pki.read("other-ca"));
+        let (near, far) = pair().await;
+        let connecting = client.unwrap().connect(near, "elsewhere.test");
+        assert_eq!(tokio::join!(connecting, server.accept(far)).0.is_ok(), is_trusted);
+    }
+}
+
+#[tokio::test]
 async fn a_ca_that_expires_while_the_process_runs_is_refused_from_then_on() {
     let pki = Pki::new();
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
@@ -269,13 +282,11 @@ async fn a_ca_that_expires_while_the_process_runs_is_refused_from_then_on() {
 #[tokio::test]
 async fn pem_files_may_be_joined_and_may_come_from_an_editor_or_from_yaml() {
     let pki = Pki::new();
-    let styles: [fn(String) -> String; 7] = [
+    let styles: [fn(String) -> String; 5] = [
         |pem| format!("\u{feff}{pem}"),
         |pem| pem.trim_end().to_owned(),
         |pem| format!("\u{feff}  {}", pem.replace('\n', " \r\n  ")),
         |pem| pem.replace('\n', "\r"),
-        |pem| pem.replace('\n', "\n\n"),
-        |pem| pem.replace('\n', "\r\n\r\n"),
         |pem| format!("# Zoë's\nsubject=CN = ca\n\n{pem}\n\n"),
     ];
     for style in styles {
@@ -296,11 +307,27 @@ fn a_damaged_pem_block_is_reported_with_its_line_and_never_quoted() {
         (key[..100].to_owned() + &ca, "no END line"),
         (ca[..100].to_owned() + &ca, "cut short"),
         (key.replace(secret, &format!("{secret}!")), "not base64"),
+        (ca.replace('\n', "\n\n"), "empty line"),
+        (ca.replace('\n', "\r\n\r\n"), "empty line"),
     ] {
         pki.write("bundle", ca.clone() + &damaged);
         let error = pki.load("good", "bundle").unwrap_err();
         assert_says(&error, &[&line, cause]);
         assert!(!format!("{error:?}").contains(secret));
+    }
+}
+
+#[test]
+fn no_certificate_of_a_bundle_is_silently_left_out() {
+    let pki = Pki::new();
+    let ca = pki.read("ca");
+    for (second, cause) in [
+        (ca[1..].into(), "no intact BEGIN line"),
+        (ca.replace("CERTIFICATE", "TRUSTED CERTIFICATE").into(), "TRUSTED CERTIFICATE block"),
+        (Vec::from_iter(ca.encode_utf16().flat_map(u16::to_le_bytes)), "UTF-16"),
+    ] {
+        pki.write("bundle", [pki.read("other-ca").into_bytes(), second].concat());
+        assert_says(pki.load("good", "bundle").unwrap_err(), &[cause]);
     }
 }
 

@@ -11,12 +11,11 @@ use tokio::sync::watch;
 
 use crate::failure::{Failure, Result};
 use crate::http::HttpOptions;
-use crate::inherit::{Descriptor, inherit};
-use crate::options::{duration, size, variable};
+use crate::inherit::{self, Descriptor};
+use crate::options::{duration, size};
 
 /// Long enough for a client to reconnect, and shorter than a PyTorch job takes to start.
 const IDLE_DELAY: Duration = Duration::from_secs(1);
-const SYSTEMD_FIRST_FD: i32 = 3;
 
 /// Run a store, for unmodified PyTorch and for the other commands
 #[derive(clap::Args)]
@@ -86,21 +85,14 @@ impl Limits {
 
 impl Args {
     pub(crate) fn inherited_socket(&self) -> Result<Option<Descriptor>> {
-        let is_activated = variable("LISTEN_PID") == Some(std::process::id().to_string());
-        let fd = match (self.fd, variable("LISTEN_FDS").as_deref()) {
-            (Some(fd), _) => fd,
-            _ if self.listen.is_some() || !is_activated => return Ok(None),
-            (None, None | Some("0")) => return Ok(None),
-            (None, Some("1")) => SYSTEMD_FIRST_FD,
-            (None, Some(_)) => {
-                return Err(Failure::usage("systemd passed several sockets; choose one with --fd"));
-            }
-        };
-        let failed = |error| Failure::Failed(format!("cannot use descriptor {fd}: {error}"));
-        if matches!(fd, 1 | 2) {
-            return Err(Failure::usage("descriptors 1 and 2 are stdout and stderr"));
+        match self.fd {
+            Some(1 | 2) => Err(Failure::usage("descriptors 1 and 2 are stdout and stderr")),
+            Some(fd) => inherit::by_number(fd)
+                .map(Some)
+                .map_err(|error| Failure::Failed(format!("cannot use descriptor {fd}: {error}"))),
+            None if self.listen.is_some() => Ok(None),
+            None => inherit::from_systemd(),
         }
-        inherit(fd).map(Some).map_err(failed)
     }
 }
 

@@ -58,7 +58,9 @@ impl Etcd {
         // tonic passes over what it cannot use, and would later fail with no cause.
         TlsConnector::from_pem(&ca).map_err(|error| invalid(format!("etcd's TLS: {error}")))?;
         Ok(Self {
-            tls: Some(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca))),
+            tls: Some(
+                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(for_tonic(&ca)?)),
+            ),
             ..self
         })
     }
@@ -78,8 +80,8 @@ impl Etcd {
         TlsConnector::mutual_from_pem(&cert, &key, &ca)
             .map_err(|error| invalid(format!("etcd's TLS: {error}")))?;
         let tls = ClientTlsConfig::new()
-            .ca_certificate(Certificate::from_pem(ca))
-            .identity(Identity::from_pem(cert, key));
+            .ca_certificate(Certificate::from_pem(for_tonic(&ca)?))
+            .identity(Identity::from_pem(for_tonic(&cert)?, for_tonic(&key)?));
         Ok(Self { tls: Some(tls), ..self })
     }
 
@@ -169,12 +171,16 @@ impl fmt::Debug for Etcd {
     }
 }
 
-fn read(path: &Path) -> Result<String, Error> {
-    let pem = fs::read(path)
-        .map_err(|error| invalid(format!("etcd's TLS: cannot read {}: {error}", path.display())))?;
-    // tonic sees no block whose line begins with anything else, such as an indent.
-    let pem = String::from_utf8_lossy(&pem).replace("-----BEGIN ", "\n-----BEGIN ");
-    Ok(pem.split(['\r', '\n']).map(str::trim).collect::<Vec<_>>().join("\n"))
+fn read(path: &Path) -> Result<Vec<u8>, Error> {
+    fs::read(path)
+        .map_err(|error| invalid(format!("etcd's TLS: cannot read {}: {error}", path.display())))
+}
+
+/// Writes the blocks out afresh, since tonic silently skips one that is indented.
+fn for_tonic(text: &[u8]) -> Result<String, Error> {
+    let blocks =
+        pem::parse_many(text).map_err(|_| invalid("etcd's TLS: a PEM block is damaged"))?;
+    Ok(pem::encode_many(&blocks))
 }
 
 fn invalid(message: impl Into<String>) -> Error {

@@ -7,8 +7,8 @@ mod connection;
 mod dead_host;
 mod handles;
 mod housekeeping;
-mod report;
 mod shared;
+mod status_writer;
 
 use std::io;
 use std::net::SocketAddr;

@@ -1,11 +1,11 @@
 //! Runs the TLS handshake on either side of a connection.
 
 mod algorithms;
-mod authority;
 mod config;
 mod explain;
 mod pem_input;
 pub(crate) mod service;
+mod trusted_ca;
 mod verifier;
 
 use std::io;
@@ -23,7 +23,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 pub(crate) use self::explain::explain;
 use self::pem_input::PemInput;
-use self::verifier::{Names, Verifier};
+use self::verifier::Verifier;
 use crate::Error;
 
 /// How long a refused peer has to read why.
@@ -50,8 +50,7 @@ impl Tls {
     }
 
     fn new([cert, key, ca]: [PemInput<'_>; 3]) -> Result<Self, Error> {
-        let (identity, verifier) =
-            (config::identity(cert, key)?, Verifier::load(ca, Names::Ignored)?);
+        let (identity, verifier) = (config::identity(cert, key)?, Verifier::load(ca)?);
         Ok(Self {
             client: config::client(verifier.clone(), Some(identity.clone())).into(),
             server: config::server(identity, Some(verifier)).into(),

@@ -12,8 +12,8 @@ use musterpoint_util::expiry;
 use tokio::task::yield_now;
 
 use super::dead_host;
-use super::report::Report;
 use super::shared::{Housekeeper, Shared};
+use super::status_writer::StatusWriter;
 
 pub(super) async fn run(shared: Arc<Shared>) -> Infallible {
     tokio::select! {
@@ -46,11 +46,11 @@ async fn drive_store(shared: &Shared) -> Infallible {
 /// Does one budget of background work, and one of the status report that is being written.
 ///
 /// Gives whether there is more to do, and the store's next timer.
-fn step(shared: &Shared, report: &mut Option<Report>) -> (bool, Option<Instant>) {
+fn step(shared: &Shared, report: &mut Option<StatusWriter>) -> (bool, Option<Instant>) {
     let (mut state, now) = (shared.lock(), Instant::now());
     state.store.run_background(&mut { Budget::FULL }, now);
     if report.is_none() && state.store.wants_survey() {
-        *report = Some(Report::begin(&mut state.store, now));
+        *report = Some(StatusWriter::begin(&mut state.store, now));
     }
     *report = report.take().and_then(|report| report.advance(&mut state.store, now));
     state.dispatch_events();

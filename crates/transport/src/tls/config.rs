@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use rustls::client::Resumption;
+use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::{CryptoProvider, ring};
+use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, ParsedCertificate};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ServerConfig};
@@ -12,7 +14,6 @@ use x509_cert::der::Decode;
 use super::Certificate;
 use super::algorithms::{SUPPORTED_KEYS, rsa_bits, unsupported_key};
 use super::pem_input::PemInput;
-use super::verifier::Verifier;
 use crate::Error;
 
 /// ring verifies signatures by larger RSA keys, but does not sign with them.
@@ -28,7 +29,7 @@ pub(super) fn provider() -> Arc<CryptoProvider> {
 }
 
 pub(super) fn client(
-    verifier: Arc<Verifier>,
+    verifier: Arc<dyn ServerCertVerifier>,
     identity: Option<Arc<SingleCertAndKey>>,
 ) -> ClientConfig {
     let builder = ClientConfig::builder_with_provider(provider())
@@ -47,7 +48,7 @@ pub(super) fn client(
 
 pub(super) fn server(
     identity: Arc<SingleCertAndKey>,
-    verifier: Option<Arc<Verifier>>,
+    verifier: Option<Arc<dyn ClientCertVerifier>>,
 ) -> ServerConfig {
     let builder = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()

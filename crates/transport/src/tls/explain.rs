@@ -9,7 +9,7 @@ use rustls::pki_types::UnixTime;
 use rustls::{AlertDescription as Alert, CertificateError};
 use x509_cert::der::DateTime;
 
-use super::verifier::Refusal;
+use super::verifier::CertificateProblem;
 
 /// A peer with such a key stops before it shows its certificate, so we can only suggest the cause.
 const UNSUPPORTED_KEYS: &str = "a P-521 or RSA-PSS key, which is not supported";
@@ -18,7 +18,9 @@ const UNSUPPORTED_KEYS: &str = "a P-521 or RSA-PSS key, which is not supported";
 pub(crate) fn explain(error: io::Error) -> io::Error {
     let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref()) else { return error };
     let message = match cause {
-        InvalidCertificate(CertificateError::Other(other)) if other.0.is::<Refusal>() => {
+        InvalidCertificate(CertificateError::Other(other))
+            if other.0.is::<CertificateProblem>() =>
+        {
             format!("TLS failed: the peer's certificate cannot be accepted: {other}")
         }
         // The cause may quote names from the peer's certificate.
@@ -47,6 +49,10 @@ fn meaning(cause: &rustls::Error) -> String {
         InvalidCertificate(
             CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
         ) => "the peer's certificate is for another host",
+        InvalidCertificate(
+            CertificateError::UnsupportedSignatureAlgorithmContext { .. }
+            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+        ) => "the peer's certificate has an unsupported algorithm, or is from another CA",
         InvalidCertificate(_) => "the peer's certificate cannot be accepted",
         AlertReceived(Alert::CertificateRequired) => "the peer requires a certificate",
         AlertReceived(Alert::UnknownCA | Alert::DecryptError) => {

@@ -10,7 +10,9 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::{Error, ErrorKind};
 
-const NONE_FOUND: &str = "it holds none in PEM form, as UTF-8 text";
+const BEGIN: &str = "-----BEGIN ";
+const END: &str = "-----END ";
+const NONE_FOUND: &str = "it holds none in PEM form";
 
 /// Where the PEM blocks are. In each method, `role` says what they are for, as errors put it.
 #[derive(Clone, Copy)]
@@ -22,8 +24,18 @@ pub(super) enum PemInput<'a> {
 impl PemInput<'_> {
     /// Gives at least one certificate.
     pub(super) fn certificates(self, role: &str) -> Result<Vec<CertificateDer<'static>>, Error> {
-        let blocks = self.blocks(role)?.into_iter().filter(|block| block.tag() == "CERTIFICATE");
-        let found: Vec<_> = blocks.map(|block| block.into_contents().into()).collect();
+        let mut found = Vec::new();
+        for block in self.blocks(role)? {
+            match block.tag() {
+                "CERTIFICATE" => found.push(block.into_contents().into()),
+                // Passing over these would leave out a certificate that the user meant to give.
+                tag @ ("TRUSTED CERTIFICATE" | "X509 CERTIFICATE" | "PKCS7") => {
+                    let problem = format!("it has a {tag} block; convert that to CERTIFICATE");
+                    return Err(self.error(role, problem));
+                }
+                _ => {}
+            }
+        }
         if found.is_empty() { Err(self.error(role, NONE_FOUND)) } else { Ok(found) }
     }
 
@@ -66,17 +78,29 @@ impl PemInput<'_> {
             Self::File(path) => std::fs::read(path).map_err(unreadable)?.into(),
             Self::Text(bytes) => bytes.into(),
         };
-        let text = pad_empty_lines(&String::from_utf8_lossy(&bytes));
-        // One block at a time, since `pem::parse_many` gives no line and skips one that is cut short.
-        let parse = |(start, _)| {
-            pem::parse(&text[start..]).map_err(|error| {
-                let line = text[..start].matches('\n').count() + 1;
-                let damage = describe(&error);
-                self.error(role, format!("the PEM block at line {line} is damaged: {damage}"))
-            })
+        if bytes.contains(&0) {
+            return Err(self.error(role, "it is binary or UTF-16, and must be PEM in UTF-8"));
+        }
+        let text = String::from_utf8_lossy(&bytes);
+        let damaged = |at: usize, damage: &str| {
+            let line = text[..at].matches('\n').count() + 1;
+            self.error(role, format!("the PEM block at line {line} is damaged: {damage}"))
         };
-        text.match_indices("-----BEGIN ").map(parse).collect()
+        // One block at a time, since `pem::parse_many` gives no line and skips one that is cut short.
+        let parse = |(at, _)| pem::parse(&text[at..]).map_err(|e| damaged(at, describe(&e)));
+        let blocks = text.match_indices(BEGIN).map(parse).collect::<Result<_, _>>()?;
+        match unmatched_end(&text) {
+            Some(at) => Err(damaged(at, "it ends there, and has no intact BEGIN line")),
+            None => Ok(blocks),
+        }
     }
+}
+
+/// Finds the end of a block whose first line is damaged, which the parser takes for a comment.
+fn unmatched_end(text: &str) -> Option<usize> {
+    let mut previous_end = 0;
+    let mut ends = text.match_indices(END).map(|(at, _)| at);
+    ends.find(|&at| !text[std::mem::replace(&mut previous_end, at)..at].contains(BEGIN))
 }
 
 /// PKCS #8 says so in the label, and OpenSSL's traditional form in a header.
@@ -85,18 +109,12 @@ fn is_encrypted(block: &Pem) -> bool {
         || block.headers().get("Proc-Type").is_some_and(|value| value.ends_with("ENCRYPTED"))
 }
 
-/// The library takes any empty line for the end of headers, which only an encrypted key has.
-fn pad_empty_lines(text: &str) -> String {
-    let end = |line: &str| if line.contains("DEK-Info:") { "\n" } else { "\n " };
-    text.lines().flat_map(|line| [line, end(line)]).collect()
-}
-
 /// The library's own messages quote the input, which may be a secret key.
 fn describe(error: &PemError) -> &'static str {
     match error {
-        PemError::InvalidData(_) | PemError::InvalidHeader(_) | PemError::NotUtf8(_) => {
-            "it is cut short, or is not base64"
-        }
+        PemError::InvalidData(_) | PemError::NotUtf8(_) => "it is cut short, or is not base64",
+        // The library takes whatever precedes an empty line for headers.
+        PemError::InvalidHeader(_) => "it has an empty line inside, which must be removed",
         _ => "it has no END line that matches its BEGIN line",
     }
 }

@@ -1,15 +1,18 @@
-//! TLS as services use it, with a check of the server's name.
+//! TLS as services use it, with rustls's own checks of certificates and host names.
 
 use std::io;
 use std::sync::Arc;
 
 use musterpoint_util::Printable;
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, ServerConfig};
+use rustls::client::WebPkiServerVerifier;
+use rustls::pki_types::{ServerName, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::net::TcpStream;
 
 use super::pem_input::PemInput;
-use super::verifier::{Names, Verifier};
+use super::trusted_ca::{TrustedCa, root_store};
 use super::{accept, config, connect};
 use crate::stream::Inner;
 use crate::{Error, Stream};
@@ -54,7 +57,7 @@ impl TlsConnector {
     /// [`InvalidFile`](crate::ErrorKind::InvalidFile) if the text is damaged, or has no CA that has
     /// not expired.
     pub fn from_pem(ca: impl AsRef<[u8]>) -> Result<Self, Error> {
-        let verifier = Verifier::load(PemInput::Text(ca.as_ref()), Names::Checked)?;
+        let verifier = server_verifier(ca.as_ref())?;
         Ok(config::client(verifier, None).into())
     }
 
@@ -70,7 +73,7 @@ impl TlsConnector {
     ) -> Result<Self, Error> {
         let identity =
             config::identity(PemInput::Text(cert.as_ref()), PemInput::Text(key.as_ref()))?;
-        let verifier = Verifier::load(PemInput::Text(ca.as_ref()), Names::Checked)?;
+        let verifier = server_verifier(ca.as_ref())?;
         Ok(config::client(verifier, Some(identity)).into())
     }
 
@@ -119,7 +122,7 @@ impl TlsAcceptor {
     ) -> Result<Self, Error> {
         let identity =
             config::identity(PemInput::Text(cert.as_ref()), PemInput::Text(key.as_ref()))?;
-        let verifier = Verifier::load(PemInput::Text(ca.as_ref()), Names::Checked)?;
+        let verifier = client_verifier(ca.as_ref())?;
         Ok(config::server(identity, Some(verifier)).into())
     }
 
@@ -140,6 +143,24 @@ impl TlsAcceptor {
         let config = Arc::clone(&self.0);
         async move { Ok(Stream(Inner::Tls(accept(config, stream).await?.into()))) }
     }
+}
+
+fn server_verifier(ca: &[u8]) -> Result<Arc<WebPkiServerVerifier>, Error> {
+    let ca = PemInput::Text(ca);
+    let builder = WebPkiServerVerifier::builder_with_provider(roots(ca)?, config::provider());
+    builder.build().map_err(|error| ca.error("CA", error))
+}
+
+fn client_verifier(ca: &[u8]) -> Result<Arc<dyn ClientCertVerifier>, Error> {
+    let ca = PemInput::Text(ca);
+    let builder = WebPkiClientVerifier::builder_with_provider(roots(ca)?, config::provider());
+    builder.build().map_err(|error| ca.error("CA", error))
+}
+
+/// rustls ignores the dates of a CA, so those that have expired are left out here.
+fn roots(ca: PemInput<'_>) -> Result<Arc<RootCertStore>, Error> {
+    let (all, now) = (TrustedCa::load_all(ca)?, UnixTime::now());
+    Ok(root_store(all.iter().filter(|ca| now <= ca.not_after())).into())
 }
 
 /// A certificate has no place for the zone of a link-local address.

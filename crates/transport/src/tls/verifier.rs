@@ -1,10 +1,13 @@
-//! Decides whether a peer's certificate is accepted, by the same rules on both sides.
+//! PyTorch's rules for the certificates of a store and its clients, which rustls does not offer.
+//!
+//! Host names are not checked, since the ranks of a job share certificates and reach each other by
+//! address. The dates of the CA are checked, as OpenSSL does.
 
 use std::iter;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::{
     CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
 };
@@ -21,44 +24,35 @@ use super::Certificate;
 use super::algorithms::{
     SUPPORTED_KEYS, SUPPORTED_SIGNATURES, unsupported_key, unsupported_signature,
 };
-use super::authority::{Authority, root_store};
 use super::config::provider;
 use super::pem_input::PemInput;
+use super::trusted_ca::{TrustedCa, root_store};
 
 /// Checks a peer's chain, dates and signatures.
 #[derive(Debug)]
 pub(super) struct Verifier {
-    authorities: Vec<Authority>,
+    cas: Vec<TrustedCa>,
     roots: Arc<RootCertStore>,
     subjects: Vec<DistinguishedName>,
     provider: Arc<CryptoProvider>,
-    names: Names,
-}
-
-/// Whether a server's certificate must have the name by which it was reached.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Names {
-    Checked,
-    /// PyTorch's rule: the ranks of a job share certificates, and reach each other by address.
-    Ignored,
 }
 
 /// A reason to refuse a certificate, for which rustls has no error of its own.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(super) struct Refusal(String);
+pub(super) struct CertificateProblem(String);
 
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
+impl From<CertificateProblem> for Error {
+    fn from(refusal: CertificateProblem) -> Self {
         CertificateError::Other(OtherError(Arc::new(refusal))).into()
     }
 }
 
 impl Verifier {
-    pub(super) fn load(ca: PemInput<'_>, names: Names) -> Result<Arc<Self>, crate::Error> {
-        let (authorities, provider) = (Authority::load_all(ca)?, provider());
-        let roots = Arc::new(root_store(&authorities));
-        Ok(Arc::new(Self { authorities, subjects: roots.subjects(), roots, provider, names }))
+    pub(super) fn load(ca: PemInput<'_>) -> Result<Arc<Self>, crate::Error> {
+        let (cas, provider) = (TrustedCa::load_all(ca)?, provider());
+        let roots = Arc::new(root_store(&cas));
+        Ok(Arc::new(Self { cas, subjects: roots.subjects(), roots, provider }))
     }
 
     fn algorithms(&self) -> &WebPkiSupportedAlgorithms {
@@ -73,14 +67,15 @@ impl Verifier {
     ) -> Result<(), Error> {
         verify_chain(Arc::clone(&self.roots))?;
         // rustls does not say which CA it used, so each one that is out of date is tried alone.
-        let mut outdated = self.authorities.iter().filter(|ca| !ca.is_valid_at(now));
+        let mut outdated = self.cas.iter().filter(|ca| !ca.is_valid_at(now));
         let Some(issuer) = outdated.find(|&ca| verify_chain(root_store([ca]).into()).is_ok())
         else {
             return Ok(());
         };
         // The bundle may also hold a renewal of that CA.
-        let valid = self.authorities.iter().filter(|ca| ca.is_valid_at(now));
-        verify_chain(root_store(valid).into()).map_err(|_| Refusal(issuer.date_problem(now)).into())
+        let valid = self.cas.iter().filter(|ca| ca.is_valid_at(now));
+        verify_chain(root_store(valid).into())
+            .map_err(|_| CertificateProblem(issuer.date_problem(now)).into())
     }
 
     /// Replaces a failed signature check with the name of the algorithm, where that is the cause.
@@ -101,7 +96,7 @@ impl Verifier {
         let chain = iter::once(end_entity).chain(intermediates);
         let chain: Vec<_> = chain.filter_map(|der| Certificate::from_der(der).ok()).collect();
         match chain.iter().find_map(|cert| self.unsupported_algorithm(cert)) {
-            Some(problem) => Refusal(problem).into(),
+            Some(problem) => CertificateProblem(problem).into(),
             // The issuer has the name of one of our CAs, and another key.
             None => CertificateError::BadSignature.into(),
         }
@@ -119,7 +114,7 @@ impl Verifier {
             ))
         };
         let mut issuers = self
-            .authorities
+            .cas
             .iter()
             .filter(|ca| ca.cert.tbs_certificate().subject() == cert.tbs_certificate().issuer());
         issuers
@@ -163,17 +158,13 @@ impl ServerCertVerifier for Verifier {
         &self,
         end_entity: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
+        _name: &ServerName<'_>,
         _ocsp_response: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let (cert, algorithms) = (ParsedCertificate::try_from(end_entity)?, self.algorithms().all);
         self.verify_with_ca_dates(now, |roots| {
             verify_server_cert_signed_by_trust_anchor(&cert, &roots, intermediates, now, algorithms)
-        })
-        .and_then(|()| match self.names {
-            Names::Checked => verify_server_name(&cert, name),
-            Names::Ignored => Ok(()),
         })
         .map(|()| ServerCertVerified::assertion())
         .map_err(|error| self.diagnose(error, end_entity, intermediates))

@@ -10,13 +10,13 @@ use super::pem_input::PemInput;
 use crate::Error;
 
 #[derive(Debug)]
-pub(super) struct Authority {
+pub(super) struct TrustedCa {
     pub(super) cert: Certificate,
     /// Holds this CA alone.
     root: RootCertStore,
 }
 
-impl Authority {
+impl TrustedCa {
     /// Reads a bundle of CAs, of which at least one must not have expired.
     pub(super) fn load_all(input: PemInput<'_>) -> Result<Vec<Self>, Error> {
         let invalid = |cause| input.error("CA", cause);
@@ -52,12 +52,12 @@ impl Authority {
         }
     }
 
-    fn not_after(&self) -> UnixTime {
+    pub(super) fn not_after(&self) -> UnixTime {
         let not_after = self.cert.tbs_certificate().validity().not_after;
         UnixTime::since_unix_epoch(not_after.to_unix_duration())
     }
 }
 
-pub(super) fn root_store<'a>(cas: impl IntoIterator<Item = &'a Authority>) -> RootCertStore {
+pub(super) fn root_store<'a>(cas: impl IntoIterator<Item = &'a TrustedCa>) -> RootCertStore {
     cas.into_iter().flat_map(|ca| ca.root.roots.iter().cloned()).collect()
 }
