@@ -35,6 +35,7 @@ mod lost_coordinators;
 mod observing;
 #[cfg(target_os = "linux")]
 mod page;
+mod panics;
 mod pausing;
 mod placement;
 mod process;

@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::FutureExt;
-use musterpoint_util::{lock, timeout};
+use musterpoint_util::{lock, panic_error, timeout};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::failure::{Reporter, panic_error};
+use crate::failure::Reporter;
 use crate::{Closing, FailureKind};
 
 /// What the connections of one server have in common.

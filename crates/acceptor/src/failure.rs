@@ -1,4 +1,3 @@
-use std::any::Any;
 use std::error::Error;
 use std::io;
 use std::net::SocketAddr;
@@ -101,12 +100,4 @@ pub(crate) fn into_io_error(error: impl Into<Box<dyn Error + Send + Sync>>) -> i
         },
         |error| *error,
     )
-}
-
-pub(crate) fn panic_error(payload: &(dyn Any + Send)) -> io::Error {
-    let formatted = payload.downcast_ref().map(String::as_str);
-    io::Error::other(match formatted.or_else(|| payload.downcast_ref().copied()) {
-        Some(message) => format!("its task panicked: {message}"),
-        None => "its task panicked".to_owned(),
-    })
 }

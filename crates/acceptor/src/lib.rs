@@ -27,6 +27,7 @@ mod server;
 mod shutdown;
 #[cfg(feature = "signal")]
 mod signal;
+mod tasks;
 mod throttle;
 
 pub use acceptor::Acceptor;

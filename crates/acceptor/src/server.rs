@@ -10,12 +10,12 @@ use futures::{FutureExt, TryFutureExt};
 use musterpoint_util::{lock, timeout};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
 use tracing::Instrument;
 
 use crate::acceptor::WARNING_PERIOD;
 use crate::connection::Shared;
 use crate::failure::{Reporter, into_io_error};
+use crate::tasks::Tasks;
 use crate::throttle::Throttle;
 use crate::{Acceptor, Cidr, Closing, Failure, FailureKind, ShutdownReport};
 
@@ -136,6 +136,9 @@ impl Server {
     /// # Errors
     ///
     /// If the listening socket fails. The handlers are drained first, as in a shutdown.
+    ///
+    /// A panic in the [observer](Self::on_failure), or in the destructor of a cancelled greeting or
+    /// handler, cannot go to the observer. It is logged, and is the error after the shutdown.
     ///
     /// # Cancel safety
     ///
@@ -289,7 +292,7 @@ impl Server {
         let cut_off = Mutex::default();
         let shared =
             Arc::new(Shared { greeting, handler, greeting_timeout, reporter, closing, cut_off });
-        let mut connections = JoinSet::new();
+        let mut connections = Tasks::default();
         let [connection_warnings, greeting_warnings] =
             [(); 2].map(|()| Throttle::new(1, WARNING_PERIOD));
 
@@ -317,7 +320,7 @@ impl Server {
                 let (stream, peer) = loop {
                     tokio::select! {
                         biased;
-                        Some(_) = connections.join_next() => {}
+                        Some(()) = connections.join_next() => {}
                         accepted = acceptor.accept() => break accepted?,
                     }
                 };
@@ -345,7 +348,7 @@ impl Server {
         drop(self.open);
         let drained = async { while connections.join_next().await.is_some() {} };
         _ = timeout(self.drain_timeout, drained).await;
-        connections.shutdown().await;
+        let result = result.and(connections.shutdown().await);
         let cut_off = std::mem::take(&mut *lock(&shared.cut_off));
         result.map(|()| ShutdownReport { finished: open.saturating_sub(cut_off.len()), cut_off })
     }

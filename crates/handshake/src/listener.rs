@@ -1,11 +1,13 @@
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures::{Stream, future};
 use musterpoint_acceptor::{Acceptor, Cidr, Failure, Server, ToEndpoint};
+use musterpoint_util::catch_panic;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
@@ -20,7 +22,8 @@ const EVENT_QUEUE: usize = 256;
 /// Yields connection requests, by method and as a [`Stream`].
 ///
 /// Handshakes run concurrently in the background. Dropping the listener closes the port and
-/// rejects every request that is still unanswered.
+/// rejects every request that is still unanswered. The stream ends if the listener fails, and
+/// [`next_request`](Self::next_request) then says why.
 ///
 /// ```no_run
 /// # async fn run() -> std::io::Result<()> {
@@ -37,6 +40,8 @@ pub struct Listener<S = TcpStream> {
     open: watch::Sender<()>,
     events: mpsc::Receiver<Event<S>>,
     server: JoinHandle<()>,
+    /// Why the server has stopped by itself. It is set before `events` closes.
+    failure: Arc<OnceLock<io::Error>>,
 }
 
 /// What a [`Listener`] has seen.
@@ -84,13 +89,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Listener<S> {
     ///
     /// # Errors
     ///
-    /// Only if the listening socket has failed.
+    /// Only if the listening socket has failed, or the listener's task has panicked.
     ///
     /// # Cancel safety
     ///
     /// Cancel safe: no request is lost.
     pub async fn next_request(&mut self) -> io::Result<Request<S>> {
-        futures::StreamExt::next(self).await.ok_or_else(socket_failed)
+        futures::StreamExt::next(self).await.ok_or_else(|| self.failure())
     }
 
     /// Waits for a request or a failed handshake.
@@ -110,13 +115,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Listener<S> {
     ///
     /// # Errors
     ///
-    /// Only if the listening socket has failed.
+    /// Only if the listening socket has failed, or the listener's task has panicked.
     ///
     /// # Cancel safety
     ///
     /// Cancel safe: no event is lost.
     pub async fn next_event(&mut self) -> io::Result<Event<S>> {
-        future::poll_fn(|cx| self.poll_event(cx)).await.ok_or_else(socket_failed)
+        future::poll_fn(|cx| self.poll_event(cx)).await.ok_or_else(|| self.failure())
     }
 
     /// Closes as dropping does, and waits a second or so at most for the rejections to be read.
@@ -129,6 +134,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Listener<S> {
         _ = self.server.await;
     }
 
+    fn failure(&self) -> io::Error {
+        match self.failure.get() {
+            Some(error) => {
+                io::Error::new(error.kind(), format!("the listener has stopped: {error}"))
+            }
+            None => {
+                io::Error::new(io::ErrorKind::NotConnected, "the listener's runtime has shut down")
+            }
+        }
+    }
+
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Option<Event<S>>> {
         loop {
             match ready!(self.events.poll_recv(cx)) {
@@ -137,10 +153,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Listener<S> {
             }
         }
     }
-}
-
-fn socket_failed() -> io::Error {
-    io::Error::new(io::ErrorKind::NotConnected, "the socket has stopped listening")
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Stream for Listener<S> {
@@ -234,7 +246,7 @@ impl ListenerBuilder {
         let (open, closed) = watch::channel(());
         let (queue, events) = mpsc::channel(EVENT_QUEUE);
 
-        let (failures, mut stop) = (queue.clone(), closed.clone());
+        let (failures, keep_open, mut stop) = (queue.clone(), queue.clone(), closed.clone());
         let mut server = Server::new(acceptor)
             .max_connections(self.max_pending)
             .max_greetings(self.max_pending)
@@ -261,9 +273,18 @@ impl ListenerBuilder {
                 closed.changed().await
             })
         };
-        // If the socket fails, the event queue closes, which is how the caller learns of it.
-        let server =
-            tokio::spawn(async { _ = server.serve_with(read_request, await_decision).await });
-        Listener { addrs, open, events, server }
+        let failure = Arc::new(OnceLock::new());
+        let server = tokio::spawn({
+            let failure = Arc::clone(&failure);
+            async move {
+                if let Err(error) =
+                    catch_panic(server.serve_with(read_request, await_decision)).await
+                {
+                    _ = failure.set(error);
+                }
+                drop(keep_open);
+            }
+        });
+        Listener { addrs, open, events, server, failure }
     }
 }

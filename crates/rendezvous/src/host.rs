@@ -10,10 +10,11 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 use std::{io, thread};
 
+use futures::FutureExt;
 use futures::future::OptionFuture;
 use musterpoint_acceptor::{Acceptor, Endpoint};
 use musterpoint_store::{Server, ServerBuilder};
-use musterpoint_util::lock;
+use musterpoint_util::{catch_panic, lock};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep};
 
@@ -21,12 +22,12 @@ use tokio::time::{Instant, sleep};
 pub(crate) const LINGER: Duration = Duration::from_secs(1);
 pub(crate) const POLL: Duration = Duration::from_millis(10);
 
-static RUNNING: Mutex<Vec<Arc<Store>>> = Mutex::new(Vec::new());
+static RUNNING: Mutex<Vec<Arc<HostedStore>>> = Mutex::new(Vec::new());
 /// The process that has registered [`linger`].
 static LINGERING_PROCESS: OnceLock<u32> = OnceLock::new();
 
 #[derive(Debug)]
-struct Store {
+struct HostedStore {
     endpoint: Endpoint,
     addr: SocketAddr,
     /// `None` once it is stopping.
@@ -47,14 +48,16 @@ enum Stage {
 /// One member's hold on a store.
 #[derive(Debug)]
 pub(crate) struct Host {
-    store: Arc<Store>,
+    store: Arc<HostedStore>,
     is_held: bool,
 }
 
 impl Host {
     pub(crate) async fn start(endpoint: Endpoint, builder: ServerBuilder) -> io::Result<Self> {
-        let is_reusable = |store: &&Arc<Store>| {
-            store.endpoint == endpoint && store.addr.port() == endpoint.port()
+        let is_reusable = |store: &&Arc<HostedStore>| {
+            store.endpoint == endpoint
+                && store.addr.port() == endpoint.port()
+                && store.failure().is_none()
         };
         while let Some(store) = { lock(&RUNNING).iter().find(is_reusable).cloned() } {
             if let Stage::Held(holders) = &mut *lock(&store.stage) {
@@ -106,10 +109,47 @@ impl Host {
     }
 }
 
-impl Store {
+impl HostedStore {
     fn is_needed(&self) -> bool {
         matches!(*lock(&self.stage), Stage::Held(0) | Stage::Stopping)
     }
+
+    fn failure(&self) -> Option<io::Error> {
+        lock(&self.server).as_ref()?.failed().now_or_never()
+    }
+
+    /// Waits until nobody here holds it and its last client has gone.
+    async fn unused(&self) {
+        loop {
+            let stage = {
+                let mut stage = lock(&self.stage);
+                let has_clients = || lock(&self.server).iter().any(|s| s.totals().clients > 0);
+                if *stage == Stage::Held(0) && !has_clients() {
+                    *stage = Stage::Stopping;
+                }
+                *stage
+            };
+            match stage {
+                Stage::Held(0) => sleep(POLL).await,
+                Stage::Held(_) => self.released.notified().await,
+                Stage::Stopping | Stage::Stopped => return,
+            }
+        }
+    }
+}
+
+/// Why the store at the far end of a connection has stopped, if this process hosts it.
+///
+/// The connection itself shows only that it was closed.
+pub(crate) fn failure_of((local, store): (SocketAddr, SocketAddr)) -> Option<io::Error> {
+    let is_this_host = store.ip().is_loopback() || store.ip() == local.ip();
+    let is_there = |hosted: &&Arc<HostedStore>| {
+        hosted.addr.port() == store.port()
+            && (hosted.addr.ip() == store.ip()
+                || (hosted.addr.ip().is_unspecified() && is_this_host))
+    };
+    // The newest, since a store that has failed stays listed for as long as it is held.
+    lock(&RUNNING).iter().rfind(is_there)?.failure()
 }
 
 impl Drop for Host {
@@ -137,7 +177,7 @@ extern "C" fn linger() {
     if LINGERING_PROCESS.get() != Some(&std::process::id()) {
         return;
     }
-    let is_lingering = |store: &Arc<Store>| {
+    let is_lingering = |store: &Arc<HostedStore>| {
         store.is_needed() && lock(&store.dropped_at).is_some_and(|at| at.elapsed() < LINGER)
     };
     while lock(&RUNNING).iter().any(is_lingering) {
@@ -150,14 +190,15 @@ async fn serve(
     builder: ServerBuilder,
     report: oneshot::Sender<io::Result<Host>>,
 ) {
-    let server = match Acceptor::bind(&endpoint).await {
-        Ok(acceptor) => builder.listen(acceptor),
-        Err(error) => return drop(report.send(Err(error.into()))),
+    let starting = async { Ok(builder.listen(Acceptor::bind(&endpoint).await?)) };
+    let server = match catch_panic(starting).await {
+        Ok(server) => server,
+        Err(error) => return drop(report.send(Err(error))),
     };
     let (addr, stage) = (server.local_addr(), Mutex::new(Stage::Held(1)));
     let server = Mutex::new(Some(Arc::new(server)));
     let (released, dropped_at) = Default::default();
-    let store = Arc::new(Store { endpoint, addr, server, stage, released, dropped_at });
+    let store = Arc::new(HostedStore { endpoint, addr, server, stage, released, dropped_at });
     lock(&RUNNING).push(Arc::clone(&store));
     if let Err(Ok(mut unwanted)) =
         report.send(Ok(Host { store: Arc::clone(&store), is_held: true }))
@@ -165,24 +206,65 @@ async fn serve(
         unwanted.let_go();
     }
 
-    loop {
-        let stage = {
-            let mut stage = lock(&store.stage);
-            let has_clients = || lock(&store.server).iter().any(|s| s.totals().clients > 0);
-            if *stage == Stage::Held(0) && !has_clients() {
-                *stage = Stage::Stopping;
-            }
-            *stage
-        };
-        match stage {
-            Stage::Held(0) => sleep(POLL).await,
-            Stage::Held(_) => store.released.notified().await,
-            Stage::Stopping | Stage::Stopped => break,
-        }
+    // The clean-up must follow a panic too, or those who wait for it would wait in vain.
+    if let Err(error) = catch_panic(store.unused().map(Ok)).await {
+        tracing::error!(%error, "the hosted store has stopped");
     }
-    // Whoever else has it for a moment stops it by dropping it.
+    // If a caller has a reference for the moment, the server stops when that is dropped.
     let server = lock(&store.server).take().and_then(Arc::into_inner);
     OptionFuture::from(server.map(Server::shutdown)).await;
     lock(&RUNNING).retain(|other| !Arc::ptr_eq(other, &store));
     *lock(&store.stage) = Stage::Stopped;
+}
+
+#[cfg(test)]
+mod tests {
+    use musterpoint_store::Client;
+
+    use super::*;
+
+    /// Panics at the line that a store's housekeeping logs when it resets.
+    struct PanicAtReset;
+
+    impl io::Write for PanicAtReset {
+        fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+            assert!(!String::from_utf8_lossy(line).contains("reset the store"), "injected");
+            Ok(line.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[tokio::test]
+    async fn a_hosted_store_that_panics_says_so_and_is_not_used_again() {
+        tracing_subscriber::fmt().with_writer(|| PanicAtReset).init();
+        // No other test uses this address, so the port stays free after the store has closed it.
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket
+            .bind(([127, 0, 0, if cfg!(target_os = "linux") { 97 } else { 1 }], 0).into())
+            .unwrap();
+        let addr = socket.local_addr().unwrap();
+        drop(socket);
+
+        let builder = Server::builder().reset_when_idle(Duration::ZERO);
+        let host = Host::start(addr.into(), builder).await.unwrap();
+        Client::connect(addr).await.unwrap().set("key", "value").await.unwrap();
+        let deadline = musterpoint_util::deadline_in(Duration::from_secs(20));
+        let server = host.server().upgrade().unwrap();
+        tokio::time::timeout_at(deadline, server.failed()).await.unwrap();
+        let error = failure_of((addr, addr)).unwrap();
+        assert_eq!(error.to_string(), "the store has stopped: its task panicked: injected");
+
+        // The port closes just after the failure is known.
+        let _second = loop {
+            match Host::start(addr.into(), Server::builder()).await {
+                Err(_) if Instant::now() < deadline => sleep(POLL).await,
+                started => break started.unwrap(),
+            }
+        };
+        assert!(failure_of((addr, addr)).is_none());
+        assert!(host.release(deadline).await);
+    }
 }

@@ -6,6 +6,7 @@ mod credentials;
 mod dialer;
 
 use std::io;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use musterpoint_acceptor::Acceptor;
@@ -13,7 +14,7 @@ use musterpoint_framing::Framed;
 use musterpoint_handshake::Listener;
 use musterpoint_proto::group::message::Collective;
 use musterpoint_transport::Stream;
-use musterpoint_util::{deadline_in, timeout_at};
+use musterpoint_util::{catch_panic, deadline_in, timeout_at};
 use tokio::sync::{Mutex, mpsc};
 use tokio::time::Instant;
 
@@ -48,6 +49,8 @@ pub type Link = Framed<Stream>;
 pub struct Peers {
     dialer: Dialer,
     admitted: Mutex<mpsc::Receiver<(usize, Link)>>,
+    /// Why no more members are admitted. It is set before `admitted` closes.
+    failure: Arc<OnceLock<io::Error>>,
     timeout: Duration,
     context: Context,
 }
@@ -70,14 +73,17 @@ impl Peers {
     ///
     /// # Errors
     ///
-    /// [`TimedOut`](crate::ErrorKind::TimedOut) if none does within the group's timeout.
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) if none does within the group's timeout, and
+    /// [`Link`](crate::ErrorKind::Link) if the listener has failed or its task has panicked.
     ///
     /// # Cancel safety
     ///
     /// Cancel safe: no connection is lost.
     pub async fn accept(&self) -> Result<(usize, Link), Error> {
         let admitted = self.next_admitted(deadline_in(self.timeout)).await;
-        admitted.ok_or_else(|| self.context.error(Cause::NotDialed(None)))
+        admitted
+            .and_then(|link| link.ok_or(Cause::NotDialed(None)))
+            .map_err(|cause| self.context.error(cause))
     }
 
     /// Binds first and advertises afterwards, so that no member dials a port that is not open yet.
@@ -105,7 +111,16 @@ impl Peers {
         let security = settings.security.clone();
         let listener =
             Listener::builder().listen_over(acceptor, move |stream| security.accept(stream));
-        tokio::spawn(admission::admit_members(listener, credentials, group.size(), admit));
+        let (size, failure) = (group.size(), Arc::new(OnceLock::new()));
+        tokio::spawn({
+            let failure = Arc::clone(&failure);
+            async move {
+                let admitting = admission::admit_members(listener, credentials, size, &admit);
+                if let Err(error) = catch_panic(admitting).await {
+                    _ = failure.set(error);
+                }
+            }
+        });
 
         let addresses =
             group.collective(collective, advertised.to_string().as_bytes(), deadline).await?;
@@ -117,7 +132,7 @@ impl Peers {
             store: group.store_addr,
         };
         let context = group.settings.context(Step::Other);
-        Ok(Self { dialer, admitted: admitted.into(), timeout: settings.timeout, context })
+        Ok(Self { dialer, admitted: admitted.into(), failure, timeout: settings.timeout, context })
     }
 
     pub(crate) async fn dial(&self, rank: usize, deadline: Instant) -> Result<Link, Cause> {
@@ -131,7 +146,20 @@ impl Peers {
             .map_err(|error| Cause::Dial { rank, error: error.into() })
     }
 
-    pub(crate) async fn next_admitted(&self, deadline: Instant) -> Option<(usize, Link)> {
-        timeout_at(deadline, async { self.admitted.lock().await.recv().await }).await.ok()?
+    /// Gives `None` at the deadline.
+    pub(crate) async fn next_admitted(
+        &self,
+        deadline: Instant,
+    ) -> Result<Option<(usize, Link)>, Cause> {
+        match timeout_at(deadline, async { self.admitted.lock().await.recv().await }).await {
+            Ok(None) => {
+                let error = match self.failure.get() {
+                    Some(error) => io::Error::new(error.kind(), error.to_string()),
+                    None => io::Error::other("the runtime has shut down"),
+                };
+                Err(Cause::Listen(error.into()))
+            }
+            admitted => Ok(admitted.ok().flatten()),
+        }
     }
 }

@@ -165,7 +165,7 @@ impl Session {
         }
         let is_closed = matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof);
         let is_garbled = error.kind() == io::ErrorKind::InvalidData;
-        let loss = self.link.loss(error);
+        let loss = self.link.loss(crate::host::failure_of(self.addrs()).unwrap_or(error));
         match self.seat().and_then(|seat| seat.store_host.clone()).filter(|_| !is_garbled) {
             Some((rank, process)) if is_closed => Cause::HostLost { rank, process, loss },
             Some((rank, process)) => Cause::HostUnreachable { rank, process, loss },

@@ -143,7 +143,7 @@ async fn accept_all(
 ) -> Result<BTreeMap<usize, Link>, Cause> {
     let mut links = BTreeMap::new();
     while links.len() < from.len() {
-        let Some((rank, link)) = peers.next_admitted(deadline).await else {
+        let Some((rank, link)) = peers.next_admitted(deadline).await? else {
             return Err(Cause::NotDialed(Some(
                 from.filter(|rank| !links.contains_key(rank)).collect(),
             )));

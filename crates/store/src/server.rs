@@ -9,6 +9,7 @@ mod handles;
 mod housekeeping;
 mod shared;
 mod status_writer;
+mod tasks;
 
 use std::io;
 use std::net::SocketAddr;
@@ -104,16 +105,15 @@ impl Server {
         self.shared.lock().store.totals(Instant::now())
     }
 
-    /// Waits until the listening socket fails, which is the only way that a server stops by itself.
+    /// Waits until the server stops by itself, because its listening socket has failed, one of its
+    /// tasks has panicked, or its runtime has shut down. The error says which.
     ///
     /// # Cancel safety
     ///
     /// Cancel safe.
     pub async fn failed(&self) -> io::Error {
-        match self.shared.stopped.wait().await {
-            Err(error) => io::Error::new(error.kind(), error.to_string()),
-            Ok(()) => std::future::pending().await,
-        }
+        let error = self.shared.failure.wait().await;
+        io::Error::new(error.kind(), error.to_string())
     }
 
     /// Closes the port and every connection, and waits until that is done.

@@ -53,6 +53,10 @@ impl Proxy {
 
     /// Resets every connection at both ends, and refuses new ones until [`restore`](Self::restore).
     ///
+    /// # Panics
+    ///
+    /// If the proxy's own task has failed.
+    ///
     /// # Cancel safety
     ///
     /// Once polled, the cut happens even if the future is dropped.
@@ -60,7 +64,9 @@ impl Proxy {
         let serving = lock(&self.serving).take();
         if let Some(Serving { open, task }) = serving {
             drop(open);
-            _ = task.await;
+            task.await
+                .expect("the proxy's task has not panicked")
+                .expect("the proxy has not failed");
         }
     }
 

@@ -5,6 +5,7 @@
 mod error;
 #[cfg(feature = "tokio")]
 mod linger;
+mod panic;
 mod printable;
 mod recv_buffer;
 #[cfg(feature = "signal")]
@@ -18,6 +19,7 @@ pub mod tls;
 pub use error::{Causes, IoCause};
 #[cfg(feature = "tokio")]
 pub use linger::close_lingering;
+pub use panic::{catch_panic, panic_error};
 pub use printable::Printable;
 pub use recv_buffer::RecvBuffer;
 #[cfg(feature = "signal")]

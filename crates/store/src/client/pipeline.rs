@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use musterpoint_proto::kv::reply::{Reply, Shape};
+use musterpoint_util::catch_panic;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
 use super::connection::Connection;
@@ -40,7 +41,9 @@ impl Pipeline {
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                Err(error) = poll_fn(|cx| driver.poll(cx)) => drop(driver.loss.set(Arc::new(error))),
+                Err(error) = catch_panic(poll_fn(|cx| driver.poll(cx))) => {
+                    _ = driver.loss.set(Arc::new(error));
+                }
                 _ = &mut dropped => {}
             }
         });

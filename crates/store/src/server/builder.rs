@@ -1,14 +1,13 @@
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use musterpoint_acceptor::{Acceptor, Cidr, Failure, FailureKind};
+use musterpoint_acceptor::{Acceptor, Cidr};
 use musterpoint_proto::server::Config;
 use musterpoint_proto::wire::DISCOVERY_KEY;
 use tokio::sync::oneshot;
 
 use super::shared::Shared;
-use super::{Server, admission, connection, housekeeping};
+use super::{Server, admission, tasks};
 use crate::Security;
 
 /// Settings for a [`Server`].
@@ -137,33 +136,9 @@ impl ServerBuilder {
         let (running, stop) = oneshot::channel();
         let server = musterpoint_acceptor::Server::new(acceptor)
             .greeting_timeout(self.greeting_timeout)
-            .shutdown_on(stop)
             // Clients stay for as long as their job runs, so there is nothing to drain.
             .drain_timeout(Duration::ZERO);
-        tokio::spawn(run(server, Arc::clone(&shared)));
+        tasks::spawn(server, Arc::clone(&shared), stop);
         Server { addrs, shared, running }
-    }
-}
-
-async fn run(server: musterpoint_acceptor::Server, shared: Arc<Shared>) {
-    let [for_failures, for_greetings, for_connections] = [(); 3].map(|()| Arc::clone(&shared));
-    let serving = server.on_failure(move |failure| count(&failure, &for_failures)).serve_with(
-        move |stream, peer| admission::greet(stream, peer, Arc::clone(&for_greetings)),
-        move |admitted, peer| connection::serve(admitted, peer, Arc::clone(&for_connections)),
-    );
-    // A task of its own, so that its many wake-ups do not poll the accept loop too.
-    let housekeeping = tokio::spawn(housekeeping::run(Arc::clone(&shared)));
-    let result = serving.await;
-    housekeeping.abort();
-    _ = housekeeping.await;
-    _ = shared.stopped.set(result);
-}
-
-/// A peer that connects and leaves without a word, as a probe does, has not failed.
-fn count(failure: &Failure, shared: &Shared) {
-    if failure.kind() != FailureKind::GreetingFailed
-        || failure.error().kind() != io::ErrorKind::UnexpectedEof
-    {
-        shared.lock().store.count_failed_connection();
     }
 }

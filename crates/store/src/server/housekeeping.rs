@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Instant;
 
 use futures::FutureExt;
@@ -15,10 +14,10 @@ use super::dead_host;
 use super::shared::{Housekeeper, Shared};
 use super::status_writer::StatusWriter;
 
-pub(super) async fn run(shared: Arc<Shared>) -> Infallible {
+pub(super) async fn run(shared: &Shared) -> Infallible {
     tokio::select! {
-        never = drive_store(&shared) => never,
-        never = dead_host::schedule_checks(&shared) => never,
+        never = drive_store(shared) => never,
+        never = dead_host::schedule_checks(shared) => never,
     }
 }
 

@@ -24,7 +24,9 @@ pub(super) struct Shared {
     pub(super) full_turn: Semaphore,
     /// Tells the housekeeping task that it has work, or an earlier timer.
     pub(super) housekeeping: Notify,
-    pub(super) stopped: SetOnce<io::Result<()>>,
+    /// Why the server stops by itself. Setting it closes the port and every connection.
+    pub(super) failure: SetOnce<io::Error>,
+    pub(super) stopped: SetOnce<()>,
 }
 
 #[derive(Debug)]
@@ -55,6 +57,7 @@ impl Shared {
             gate,
             full_turn: Semaphore::new(1),
             housekeeping: Notify::new(),
+            failure: SetOnce::new(),
             stopped: SetOnce::new(),
         }
     }
@@ -62,6 +65,22 @@ impl Shared {
     #[inline]
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
+    }
+
+    /// Stops the server. Only the first cause is kept.
+    pub(super) fn fail(&self, cause: &io::Error) {
+        let error = io::Error::new(cause.kind(), format!("the store has stopped: {cause}"));
+        if self.failure.set(error).is_ok() {
+            tracing::error!(%cause, "the store has stopped");
+        }
+    }
+
+    /// Stops the server if a connection's task has panicked while it held the lock, since a request
+    /// may then be half applied. Any other panic concerns that connection alone.
+    pub(super) fn handle_connection_panic(&self, panic: &io::Error) {
+        if self.state.is_poisoned() {
+            self.fail(panic);
+        }
     }
 
     /// Carries out what a call of the store has asked for, and leaves the rest to housekeeping.

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 
 use musterpoint_proto::kv::reply::{Shape, WaitOutcome};
 use musterpoint_proto::wire::op;
-use musterpoint_util::timeout_at;
+use musterpoint_util::{catch_panic, timeout_at};
 use slab::Slab;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
@@ -97,9 +97,8 @@ impl Tagged {
         let (commands, queued) = mpsc::unbounded_channel();
         let mut driver = Driver { link: client.open_another().await?, queued, parked: Slab::new() };
         tokio::spawn(async move {
-            if let Err(error) = poll_fn(|cx| driver.poll(cx)).await {
-                let error = Arc::new(error);
-                driver.parked.drain().for_each(|call| _ = call.reply_to.send(Err(error.clone())));
+            if let Err(error) = catch_panic(poll_fn(|cx| driver.poll(cx))).await {
+                driver.fail_all(&Arc::new(error));
             }
         });
         Ok(current.insert(commands).clone())
@@ -141,6 +140,17 @@ impl Driver {
             _ = call.reply_to.send(Ok(outcome));
         }
         Poll::Pending
+    }
+
+    /// Gives `error` to every wait, including those that have not been sent yet.
+    fn fail_all(mut self, error: &Arc<io::Error>) {
+        self.queued.close();
+        while let Ok(command) = self.queued.try_recv() {
+            if let Command::Park(_, call) = command {
+                self.parked.insert(call);
+            }
+        }
+        self.parked.drain().for_each(|call| _ = call.reply_to.send(Err(Arc::clone(error))));
     }
 
     fn send(&mut self, command: Command) {
