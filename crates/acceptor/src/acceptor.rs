@@ -13,7 +13,7 @@ use crate::{AcceptorBuilder, Error};
 
 /// Nothing signals that a descriptor is free again, so accepting is retried this often.
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
-/// So many failed connections in a row earn a pause, in case the error is one that never clears.
+/// After this many failed connections in a row, accepting pauses, in case the error never clears.
 const MAX_SKIPS_IN_A_ROW: u32 = 16;
 /// A condition that lasts is logged this often.
 pub(crate) const WARNING_PERIOD: Duration = Duration::from_secs(60);
@@ -109,11 +109,11 @@ impl Acceptor {
                         continue;
                     }
                     skipped = 0;
-                    if self.skip_warnings.admit().is_some() {
+                    if self.skip_warnings.allow_log().is_some() {
                         tracing::warn!(%error, "accepting keeps failing, and is being retried");
                     }
                 }
-                _ if self.shortage_warnings.admit().is_none() => {}
+                _ if self.shortage_warnings.allow_log().is_none() => {}
                 AcceptError::OpenFileLimit => tracing::warn!(
                     %error,
                     open_file_limit = open_file_limit(),

@@ -44,7 +44,7 @@ impl Closing {
     /// As safe as `future` is.
     pub async fn interrupt<F: Future>(&self, future: F) -> Option<F::Output> {
         tokio::select! {
-            // Or a client that always has a request ready could keep its handler going.
+            // Closing comes first, or a client that always has a request ready could delay it.
             biased;
             () = self.clone() => None,
             output = future => Some(output),

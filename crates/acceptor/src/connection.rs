@@ -27,20 +27,20 @@ pub(crate) struct Shared<G, H> {
 }
 
 /// Notes its peer as cut off, unless it is finished before it is dropped.
-struct Running<G, H> {
+struct CutOffGuard<G, H> {
     shared: Arc<Shared<G, H>>,
     peer: SocketAddr,
     is_finished: bool,
 }
 
-impl<G, H> Running<G, H> {
+impl<G, H> CutOffGuard<G, H> {
     fn finish(mut self, end: std::thread::Result<io::Result<()>>) -> Option<()> {
         self.is_finished = true;
         self.shared.value_or_report(self.peer, FailureKind::HandlerFailed, end)
     }
 }
 
-impl<G, H> Drop for Running<G, H> {
+impl<G, H> Drop for CutOffGuard<G, H> {
     fn drop(&mut self) {
         if !self.is_finished {
             lock(&self.shared.cut_off).push(self.peer);
@@ -66,7 +66,7 @@ impl<G, H> Shared<G, H> {
         let handling = catch_unwind(AssertUnwindSafe(|| Ok((self.handler)(greeted, peer))));
         let handling =
             AssertUnwindSafe(self.value_or_report(peer, FailureKind::HandlerFailed, handling)?);
-        let running = Running { shared: self, peer, is_finished: false };
+        let running = CutOffGuard { shared: self, peer, is_finished: false };
         Some(handling.catch_unwind().map(move |end| running.finish(end)))
     }
 

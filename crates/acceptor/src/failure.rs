@@ -80,7 +80,7 @@ impl Reporter {
         };
         if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
             tracing::debug!(%peer, cause = %Causes(&error), "a peer hung up");
-        } else if let Some(suppressed) = throttle.admit() {
+        } else if let Some(suppressed) = throttle.allow_log() {
             let suppressed = (suppressed > 0).then_some(suppressed);
             tracing::warn!(%peer, cause = %Causes(&error), suppressed, "closed a connection");
         }

@@ -300,7 +300,7 @@ impl Server {
             loop {
                 while connections.len() >= self.max_connections {
                     if connections.try_join_next().is_none() {
-                        if connection_warnings.admit().is_some() {
+                        if connection_warnings.allow_log().is_some() {
                             tracing::warn!(
                                 max_connections = self.max_connections,
                                 "every connection slot is taken, so new connections must wait",
@@ -309,7 +309,9 @@ impl Server {
                         connections.join_next().await;
                     }
                 }
-                if greeting_slots.available_permits() == 0 && greeting_warnings.admit().is_some() {
+                if greeting_slots.available_permits() == 0
+                    && greeting_warnings.allow_log().is_some()
+                {
                     tracing::warn!(
                         max_greetings = self.max_greetings,
                         "every greeting slot is taken, so new connections must wait",

@@ -14,27 +14,27 @@ pub(crate) struct Throttle {
 #[derive(Debug, Default)]
 struct Window {
     start: Option<Instant>,
-    admitted: u32,
+    logged: u32,
     suppressed: u64,
 }
 
 impl Throttle {
-    /// Admits `burst` events in each `period`.
+    /// Allows `burst` events in each `period`.
     pub(crate) fn new(burst: u32, period: Duration) -> Self {
         Self { burst, period, window: Mutex::default() }
     }
 
     /// If this event is to be logged, gives the number suppressed since the last that was.
-    pub(crate) fn admit(&self) -> Option<u64> {
+    pub(crate) fn allow_log(&self) -> Option<u64> {
         let mut window = lock(&self.window);
         if window.start.is_none_or(|start| start.elapsed() >= self.period) {
-            (window.start, window.admitted) = (Some(Instant::now()), 0);
+            (window.start, window.logged) = (Some(Instant::now()), 0);
         }
-        if window.admitted == self.burst {
+        if window.logged == self.burst {
             window.suppressed += 1;
             return None;
         }
-        window.admitted += 1;
+        window.logged += 1;
         Some(std::mem::take(&mut window.suppressed))
     }
 }

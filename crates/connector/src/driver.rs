@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until};
 
 use crate::dial::dial;
-use crate::error::Report;
+use crate::error::Attempts;
 use crate::machine::{Action, Machine, StepId};
 use crate::{Connector, Error, Step};
 
@@ -60,7 +60,7 @@ where
             Action::GiveUp { timed_out } => {
                 let (attempts, elapsed) = (machine.attempts(), machine.elapsed(now));
                 let outcomes = machine.outcomes(now);
-                return Err(Report { endpoints, timed_out, attempts, elapsed, outcomes }.into());
+                return Err(Attempts { endpoints, timed_out, attempts, elapsed, outcomes }.into());
             }
         };
 
@@ -75,23 +75,23 @@ where
         let mut timer = pin!(expiry(wake_at.into()));
         loop {
             let event = poll_fn(|cx| match in_flight.poll(cx) {
-                Poll::Pending => timer.as_mut().poll(cx).map(|()| Event::Timer),
+                Poll::Pending => timer.as_mut().poll(cx).map(|()| Completion::Timer),
                 finished => finished,
             });
             let event = event.await;
-            let timer_fired = matches!(event, Event::Timer);
+            let timer_fired = matches!(event, Completion::Timer);
             now = Instant::now().into_std();
             match event {
-                Event::Timer => {}
-                Event::Resolved(id, found) => machine.resolved(id, found),
-                Event::Dialed(id, Err(error)) => machine.dial_failed(id, error),
-                Event::Dialed(id, Ok(stream)) => {
+                Completion::Timer => {}
+                Completion::Resolved(id, found) => machine.resolved(id, found),
+                Completion::Dialed(id, Err(error)) => machine.dial_failed(id, error),
+                Completion::Dialed(id, Ok(stream)) => {
                     if let Some(endpoint) = machine.connected(id, now) {
                         in_flight.greetings.push((id, Box::pin(greet(stream, endpoint.clone()))));
                     }
                 }
-                Event::Greeted(id, Err(error)) => machine.greeting_failed(id, error, now),
-                Event::Greeted(_, Ok(greeted)) => return Ok(greeted),
+                Completion::Greeted(id, Err(error)) => machine.greeting_failed(id, error, now),
+                Completion::Greeted(_, Ok(greeted)) => return Ok(greeted),
             }
             in_flight.prune(&machine);
             if timer_fired || now < wake_at || in_flight.is_empty() {
@@ -120,7 +120,7 @@ fn literal(addr: SocketAddr, family: Family) -> io::Result<Vec<SocketAddr>> {
         .map_err(|ruled_out| io::Error::new(io::ErrorKind::InvalidInput, ruled_out))
 }
 
-enum Event<T> {
+enum Completion<T> {
     Timer,
     Resolved(StepId, io::Result<Vec<SocketAddr>>),
     Dialed(StepId, io::Result<TcpStream>),
@@ -150,10 +150,10 @@ impl<T, Greeting: Future<Output = io::Result<T>>> InFlight<'_, Greeting> {
     }
 
     /// The steps that are nearest to success come first.
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Event<T>> {
-        first_ready(&mut self.greetings, cx, Event::Greeted)
-            .or_else(|| first_ready(&mut self.dials, cx, Event::Dialed))
-            .or_else(|| first_ready(&mut self.lookups, cx, Event::Resolved))
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Completion<T>> {
+        first_ready(&mut self.greetings, cx, Completion::Greeted)
+            .or_else(|| first_ready(&mut self.dials, cx, Completion::Dialed))
+            .or_else(|| first_ready(&mut self.lookups, cx, Completion::Resolved))
             .map_or(Poll::Pending, Poll::Ready)
     }
 }
@@ -161,8 +161,8 @@ impl<T, Greeting: Future<Output = io::Result<T>>> InFlight<'_, Greeting> {
 fn first_ready<F: Future + Unpin, T>(
     steps: &mut [(StepId, F)],
     cx: &mut Context<'_>,
-    event: fn(StepId, F::Output) -> Event<T>,
-) -> Option<Event<T>> {
+    event: fn(StepId, F::Output) -> Completion<T>,
+) -> Option<Completion<T>> {
     steps.iter_mut().find_map(|(id, step)| match step.poll_unpin(cx) {
         Poll::Ready(output) => Some(event(*id, output)),
         Poll::Pending => None,

@@ -41,7 +41,7 @@ pub(crate) enum Cause {
     #[error("invalid connector settings: {0}")]
     Settings(&'static str),
     #[error("{0}")]
-    GaveUp(Box<Report>, #[source] Option<IoCause>),
+    GaveUp(Box<Attempts>, #[source] Option<IoCause>),
 }
 
 impl Error {
@@ -83,13 +83,13 @@ impl Error {
         self.report().map_or(&[], |report| &report.outcomes)
     }
 
-    fn report(&self) -> Option<&Report> {
+    fn report(&self) -> Option<&Attempts> {
         if let Cause::GaveUp(report, _) = &self.0 { Some(report) } else { None }
     }
 }
 
-impl From<Report> for Error {
-    fn from(report: Report) -> Self {
+impl From<Attempts> for Error {
+    fn from(report: Attempts) -> Self {
         let last = report.outcomes.last().map(|last| io::Error::from(last.error.kind()).into());
         Self(Cause::GaveUp(Box::new(report), last))
     }
@@ -107,7 +107,7 @@ impl From<Error> for io::Error {
 }
 
 #[derive(Debug)]
-pub(crate) struct Report {
+pub(crate) struct Attempts {
     pub(crate) endpoints: EndpointList,
     pub(crate) timed_out: bool,
     pub(crate) attempts: u32,
@@ -115,7 +115,7 @@ pub(crate) struct Report {
     pub(crate) outcomes: Vec<Outcome>,
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for Attempts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { endpoints, attempts, elapsed, outcomes, .. } = self;
         let verb = if self.timed_out { "timed out connecting" } else { "failed to connect" };
@@ -131,7 +131,7 @@ impl fmt::Display for Report {
             }
         }
 
-        // The address that got furthest says most about the server, unless it only pointed on.
+        // The address that got furthest says most about the server, unless it only redirected.
         let furthest = outcomes.iter().max_by_key(|outcome| {
             let is_refused = outcome.error.kind() == io::ErrorKind::ConnectionRefused;
             (!outcome.is_redirect(), outcome.step as u8, is_refused)
@@ -158,7 +158,7 @@ mod tests {
             step,
             error: Arc::new(kind.into()),
         };
-        let report = Report {
+        let report = Attempts {
             endpoints: "host:1".parse().unwrap(),
             timed_out: true,
             attempts: 1,

@@ -62,13 +62,13 @@ pub(crate) struct StepId(u64);
 
 /// What the targets of one call have in common.
 #[derive(Debug)]
-struct Context {
+struct Shared {
     policy: Policy,
     deadline: Instant,
     steps_started: u64,
 }
 
-impl Context {
+impl Shared {
     fn next_id(&mut self) -> StepId {
         self.steps_started += 1;
         StepId(self.steps_started)
@@ -77,7 +77,7 @@ impl Context {
 
 #[derive(Debug)]
 pub(crate) struct Machine {
-    context: Context,
+    shared: Shared,
     started: Instant,
     next_report: Instant,
     /// In the order in which they start.
@@ -95,12 +95,12 @@ impl Machine {
     pub(crate) fn new(policy: Policy, endpoints: &[Endpoint], now: Instant) -> Self {
         let timeout = policy.timeout.max(MIN_TIMEOUT);
         Self {
-            context: Context { policy, deadline: after(now, timeout), steps_started: 0 },
+            shared: Shared { policy, deadline: after(now, timeout), steps_started: 0 },
             started: now,
             next_report: after(now, policy.report_interval),
             targets: endpoints.iter().map(|e| Target::new(e.clone(), policy.retry, now)).collect(),
             running: 0,
-            // However many are silent, the last of them has half of the time.
+            // Short enough that the last endpoint starts within the first half of the timeout.
             spacing: policy.stagger.min(timeout / (2 * endpoints.len() as u32)),
             next_start: now,
             redirects: Vec::new(),
@@ -108,17 +108,17 @@ impl Machine {
     }
 
     pub(crate) fn next_action(&mut self, now: Instant) -> Action {
-        if now >= self.context.deadline {
+        if now >= self.shared.deadline {
             let timed_out = !self.targets.iter().all(Target::has_given_up);
             return Action::GiveUp { timed_out };
         }
-        let mut wake_at = self.context.deadline.min(self.next_report);
+        let mut wake_at = self.shared.deadline.min(self.next_report);
         for index in 0..self.targets.len() {
             if index == self.running && !self.start_next_target(now) {
                 wake_at = wake_at.min(self.next_start);
                 break;
             }
-            match self.targets[index].next_action(&mut self.context, now) {
+            match self.targets[index].next_action(&mut self.shared, now) {
                 Some(Action::WaitUntil(due)) => wake_at = wake_at.min(due),
                 Some(action) => return action,
                 None => {}
@@ -127,7 +127,7 @@ impl Machine {
         if self.targets.iter().all(Target::has_given_up) {
             Action::GiveUp { timed_out: false }
         } else if now >= self.next_report {
-            self.next_report = after(now, self.context.policy.report_interval);
+            self.next_report = after(now, self.shared.policy.report_interval);
             Action::ReportWaiting
         } else {
             Action::WaitUntil(wake_at)
@@ -186,10 +186,10 @@ impl Machine {
 
     fn start_next_target(&mut self, now: Instant) -> bool {
         // Past the limit, a peer that names ever new endpoints must not keep this host busy.
-        let may_hurry = self.redirects.len() < MAX_REDIRECTS;
+        let may_start_early = self.redirects.len() < MAX_REDIRECTS;
         let newest = self.targets[..self.running].last();
         let is_due =
-            now >= self.next_start || (may_hurry && newest.is_some_and(Target::has_failed));
+            now >= self.next_start || (may_start_early && newest.is_some_and(Target::has_failed));
         if is_due {
             self.running += 1;
             self.next_start = after(now, self.spacing);
@@ -197,17 +197,18 @@ impl Machine {
         is_due
     }
 
-    /// Tries `endpoint` next. Servers that name each other keep to their pauses, or they would spin.
+    /// Tries `endpoint` next. One that has redirected us keeps its pause, or two servers that name
+    /// each other would be dialled in a tight loop.
     fn follow_redirect(&mut self, endpoint: Endpoint, now: Instant) {
         let target = match self.position(&endpoint) {
-            Some(index) if index < self.running => return self.targets[index].hurry(now),
+            Some(index) if index < self.running => return self.targets[index].end_pause(now),
             Some(index) => self.targets.remove(index),
             None => {
                 if self.redirects.len() == MAX_REDIRECTS {
                     self.forget_oldest_redirect();
                 }
                 self.redirects.push(endpoint.clone());
-                Target::new(endpoint, self.context.policy.retry, now)
+                Target::new(endpoint, self.shared.policy.retry, now)
             }
         };
         if self.redirects.len() < MAX_REDIRECTS {

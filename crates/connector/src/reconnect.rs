@@ -123,7 +123,7 @@ impl<T> Reconnecting<T> {
         work: impl AsyncFnOnce(&mut T) -> io::Result<R>,
     ) -> Result<io::Result<R>, Error> {
         self.get().await?;
-        let mut unfinished = Unfinished(Some(self));
+        let mut unfinished = CloseOnCancel(Some(self));
         let this = unfinished.0.as_deref_mut().expect("it was set on the line above");
         let result = work(this.get().await?).await;
         if let Err(error) = &result {
@@ -190,9 +190,9 @@ impl<T> Reconnecting<T> {
 }
 
 /// Closes the connection if the work on it is cancelled.
-struct Unfinished<'a, T>(Option<&'a mut Reconnecting<T>>);
+struct CloseOnCancel<'a, T>(Option<&'a mut Reconnecting<T>>);
 
-impl<T> Drop for Unfinished<'_, T> {
+impl<T> Drop for CloseOnCancel<'_, T> {
     fn drop(&mut self) {
         if let Some(owner) = &mut self.0 {
             owner.lose(io::Error::new(io::ErrorKind::Interrupted, "a request was cancelled"));

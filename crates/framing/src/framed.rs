@@ -8,10 +8,10 @@ use bytes::Bytes;
 use futures::{Sink, Stream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadHalf, WriteHalf};
 
+use crate::decoder::Decoder;
 use crate::error::Error;
 use crate::format::{Format, Prefix};
-use crate::inbox::Inbox;
-use crate::outbox::{Borrowed, LARGE, Outbox};
+use crate::send_queue::{BorrowedFrame, LARGE, SendQueue};
 
 /// Sends and receives whole messages over a byte stream.
 ///
@@ -33,8 +33,8 @@ use crate::outbox::{Borrowed, LARGE, Outbox};
 pub struct Framed<S> {
     stream: S,
     format: Format,
-    inbox: Inbox,
-    outbox: Outbox,
+    decoder: Decoder,
+    queue: SendQueue,
     receive_failed: bool,
 }
 
@@ -72,7 +72,7 @@ impl<S> Framed<S> {
     ///
     /// Frames that have not been flushed are lost.
     pub fn into_parts(self) -> (S, Bytes) {
-        (self.stream, Bytes::copy_from_slice(self.inbox.buffer.unread()))
+        (self.stream, Bytes::copy_from_slice(self.decoder.buffer.unread()))
     }
 
     /// Splits into a receiving and a sending half, each of which keeps its buffered bytes.
@@ -94,17 +94,17 @@ impl<S> Framed<S> {
     /// Like [`split`](Self::split), with the stream's own way to split, such as
     /// `TcpStream::into_split`, which needs no lock.
     pub fn split_with<R, W>(self, split: impl FnOnce(S) -> (R, W)) -> (Framed<R>, Framed<W>) {
-        let Self { stream, format, inbox, outbox, receive_failed } = self;
+        let Self { stream, format, decoder, queue, receive_failed } = self;
         let (reader, writer) = split(stream);
         (
-            Framed { inbox, receive_failed, ..Framed::with_format(reader, format) },
-            Framed { outbox, ..Framed::with_format(writer, format) },
+            Framed { decoder, receive_failed, ..Framed::with_format(reader, format) },
+            Framed { queue, ..Framed::with_format(writer, format) },
         )
     }
 
     fn with_format(stream: S, format: Format) -> Self {
-        let (inbox, outbox) = Default::default();
-        Self { stream, format, inbox, outbox, receive_failed: false }
+        let (decoder, queue) = Default::default();
+        Self { stream, format, decoder, queue, receive_failed: false }
     }
 }
 
@@ -149,17 +149,17 @@ impl<S: AsyncRead + Unpin> Framed<S> {
     #[inline]
     pub async fn recv_slice(&mut self) -> Result<Option<&[u8]>, Error> {
         let frame = poll_fn(|cx| self.poll_frame(cx)).await?;
-        Ok(frame.map(|frame| self.inbox.buffer.lend(frame)))
+        Ok(frame.map(|frame| self.decoder.buffer.lend(frame)))
     }
 
     #[inline]
     fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>> {
-        self.poll_frame(cx).map_ok(|frame| frame.map(|frame| self.inbox.buffer.take(frame)))
+        self.poll_frame(cx).map_ok(|frame| frame.map(|frame| self.decoder.buffer.take(frame)))
     }
 
     #[inline]
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Range<usize>>, Error>> {
-        match self.inbox.peek(self.format)? {
+        match self.decoder.peek(self.format)? {
             Some(frame) => Poll::Ready(Ok(Some(frame))),
             None => self.poll_fill(cx),
         }
@@ -167,12 +167,12 @@ impl<S: AsyncRead + Unpin> Framed<S> {
 
     fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Range<usize>>, Error>> {
         loop {
-            let read = pin!(self.stream.read_buf(&mut self.inbox.room(self.format)?)).poll(cx);
+            let read = pin!(self.stream.read_buf(&mut self.decoder.room(self.format)?)).poll(cx);
             match ready!(read)? {
-                0 => return Poll::Ready(self.inbox.finish(self.format).map(|()| None)),
-                len => self.inbox.buffer.record_read(len),
+                0 => return Poll::Ready(self.decoder.finish(self.format).map(|()| None)),
+                len => self.decoder.buffer.record_read(len),
             }
-            if let Some(frame) = self.inbox.peek(self.format)? {
+            if let Some(frame) = self.decoder.peek(self.format)? {
                 return Poll::Ready(Ok(Some(frame)));
             }
         }
@@ -229,14 +229,13 @@ impl<S: AsyncWrite + Unpin> Framed<S> {
         let message = message.as_ref();
         self.format.check(message.len())?;
         poll_fn(|cx| self.poll_room(cx)).await?;
-        self.outbox.push_prefix(self.format, message.len());
+        self.queue.push_prefix(self.format, message.len());
         if message.len() < LARGE {
-            self.outbox.push_copy(message);
+            self.queue.push_copy(message);
             return Ok(());
         }
-        let mut frame = Borrowed { outbox: &mut self.outbox, unwritten: message };
-        Ok(poll_fn(|cx| frame.outbox.poll_write(cx, &mut self.stream, &mut frame.unwritten))
-            .await?)
+        let mut frame = BorrowedFrame { queue: &mut self.queue, unwritten: message };
+        Ok(poll_fn(|cx| frame.queue.poll_write(cx, &mut self.stream, &mut frame.unwritten)).await?)
     }
 
     /// Writes everything that is queued.
@@ -267,11 +266,11 @@ impl<S: AsyncWrite + Unpin> Framed<S> {
 
     #[inline]
     fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        if self.outbox.is_full() { self.poll_drain(cx) } else { Poll::Ready(Ok(())) }
+        if self.queue.is_full() { self.poll_drain(cx) } else { Poll::Ready(Ok(())) }
     }
 
     fn poll_drain(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.outbox.poll_write(cx, &mut self.stream, &mut &[][..]).map_err(Error::from)
+        self.queue.poll_write(cx, &mut self.stream, &mut &[][..]).map_err(Error::from)
     }
 }
 
@@ -299,10 +298,10 @@ impl<S: AsyncWrite + Unpin> Sink<Bytes> for Framed<S> {
 
     #[inline]
     fn start_send(self: Pin<&mut Self>, message: Bytes) -> Result<(), Error> {
-        let Self { format, outbox, .. } = self.get_mut();
+        let Self { format, queue, .. } = self.get_mut();
         format.check(message.len())?;
-        outbox.push_prefix(*format, message.len());
-        outbox.push(message);
+        queue.push_prefix(*format, message.len());
+        queue.push(message);
         Ok(())
     }
 
@@ -322,8 +321,8 @@ impl<S: fmt::Debug> fmt::Debug for Framed<S> {
         f.debug_struct("Framed")
             .field("stream", &self.stream)
             .field("format", &self.format)
-            .field("unread", &self.inbox.buffer.unread().len())
-            .field("unwritten", &self.outbox.len())
+            .field("unread", &self.decoder.buffer.unread().len())
+            .field("unwritten", &self.queue.len())
             .finish()
     }
 }

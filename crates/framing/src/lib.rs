@@ -17,13 +17,13 @@
 //! # }
 //! ```
 
+mod decoder;
 #[cfg(feature = "serde")]
 mod encoding;
 mod error;
 mod format;
 mod framed;
-mod inbox;
-mod outbox;
+mod send_queue;
 #[cfg(feature = "serde")]
 mod typed;
 

@@ -17,8 +17,8 @@ use crate::{Error, Group, Link, Peers};
 
 /// Enough to hide the round trips, and few enough to fit every listener's queue.
 const CONCURRENT_DIALS: usize = 64;
-/// A member that cannot dial knows why, so those who wait for it give it time to say so.
-const LATE: Duration = Duration::from_millis(250);
+/// Extra time for those who accept, so that a member whose dial times out can report why first.
+const ACCEPT_GRACE: Duration = Duration::from_millis(250);
 
 /// A member's two links in a ring. In a group of one, they are the ends of one connection.
 #[derive(Debug)]
@@ -90,7 +90,7 @@ impl Group {
             .map(|rank| async move { Ok((rank, peers.dial(rank, deadline).await?)) });
         let dialing = dials.buffer_unordered(CONCURRENT_DIALS).try_collect();
         let linking = async {
-            let accepting = accept_all(peers, from, deadline + LATE);
+            let accepting = accept_all(peers, from, deadline + ACCEPT_GRACE);
             let (dialed, accepted): (BTreeMap<_, _>, _) = tokio::try_join!(dialing, accepting)?;
             // No member has finished yet, so none has closed a link on purpose.
             dialed.iter().chain(&accepted).try_for_each(|(&rank, link)| check_open(rank, link))?;
@@ -99,7 +99,7 @@ impl Group {
         let (dialed, accepted) = self.run_local_step(collective, linking).await?;
         // Either every member has all its links, or every member gets an error.
         let broken = first_to_break(dialed.iter().chain(&accepted).collect());
-        self.collective_unless(collective, &[], deadline + 2 * LATE, broken).await?;
+        self.collective_unless(collective, &[], deadline + 2 * ACCEPT_GRACE, broken).await?;
         Ok((dialed, accepted))
     }
 }

@@ -80,7 +80,7 @@ impl Server {
     /// This lets a process into its own store without letting in the rest of its host. Call it
     /// after that connection is made and before it sends anything. `peer` must be on this host.
     pub fn allow_connection(&self, peer: SocketAddr) {
-        self.shared.gate.allow_connection(peer);
+        self.shared.access.allow_connection(peer);
     }
 
     /// The totals, and who is waiting for what.

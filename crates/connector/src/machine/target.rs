@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use musterpoint_socket::Endpoint;
 use musterpoint_util::after;
 
-use super::{Action, Context, LAST_ATTEMPT_LEAD, Policy, StepId};
+use super::{Action, LAST_ATTEMPT_LEAD, Policy, Shared, StepId};
 use crate::{Outcome, Pauses, Retry, Step};
 
 /// Bounds the report for a name whose addresses keep changing.
@@ -92,10 +92,10 @@ impl Target {
     }
 
     /// What to start, or how long to wait. `None` means that only a result can change anything.
-    pub(super) fn next_action(&mut self, context: &mut Context, now: Instant) -> Option<Action> {
-        let limit = context.policy.attempt_timeout;
+    pub(super) fn next_action(&mut self, shared: &mut Shared, now: Instant) -> Option<Action> {
+        let limit = shared.policy.attempt_timeout;
         self.expire_pending_steps(limit, now);
-        let phase_ends = match self.advance(context, now) {
+        let phase_ends = match self.advance(shared, now) {
             Some(Action::WaitUntil(due)) => Some(due),
             None => None,
             start => return start,
@@ -129,10 +129,14 @@ impl Target {
     pub(super) fn connected(&mut self, id: StepId, now: Instant) {
         let Some(winner) = self.take_dial(id) else { return };
         // The losers have not failed, so they get another turn if the greeting fails or stalls.
-        // An address whose greeting has failed before must not keep a slower one from finishing.
-        let is_suspect = |o: &Outcome| o.addr == Some(winner.addr) && o.step == Step::Greeting;
-        let is_suspect = self.outcomes.iter().any(is_suspect);
-        for loser in self.dials.extract_if(.., |dial| !is_suspect || dial.addr == winner.addr) {
+        // They even stay open if the winner's greeting has failed before, or a fast address that
+        // always fails would keep a slower one from ever finishing.
+        let has_failed_before =
+            |o: &Outcome| o.addr == Some(winner.addr) && o.step == Step::Greeting;
+        let has_failed_before = self.outcomes.iter().any(has_failed_before);
+        for loser in
+            self.dials.extract_if(.., |dial| !has_failed_before || dial.addr == winner.addr)
+        {
             if !self.untried.contains(&loser.addr) {
                 self.untried.push(loser.addr);
             }
@@ -154,7 +158,7 @@ impl Target {
     }
 
     /// Ends a pause, unless this endpoint has itself sent us elsewhere.
-    pub(super) fn hurry(&mut self, now: Instant) {
+    pub(super) fn end_pause(&mut self, now: Instant) {
         if let Phase::Pausing { until: Some(until) } = &mut self.phase
             && !self.outcomes.iter().any(Outcome::is_redirect)
         {
@@ -196,23 +200,23 @@ impl Target {
         outcomes
     }
 
-    fn advance(&mut self, context: &mut Context, now: Instant) -> Option<Action> {
+    fn advance(&mut self, shared: &mut Shared, now: Instant) -> Option<Action> {
         loop {
             match self.phase {
                 Phase::Resolving { .. } | Phase::Stopped => return None,
                 Phase::Racing { newest } => {
-                    let (due, next) = self.next_turn(&context.policy, newest, now)?;
+                    let (due, next) = self.next_turn(&shared.policy, newest, now)?;
                     if now < due {
                         return Some(Action::WaitUntil(due));
                     }
                     match next.map(|index| self.untried.remove(index)) {
-                        Some(addr) if self.admit_dial(addr, context.policy.stagger, now) => {
-                            return Some(self.dial(context.next_id(), addr, now));
+                        Some(addr) if self.admit_dial(addr, shared.policy.stagger, now) => {
+                            return Some(self.dial(shared.next_id(), addr, now));
                         }
                         Some(_) => {}
                         None => {
                             let since = newest.map_or(now, |dial| dial.since);
-                            let until = self.next_attempt(since, context.deadline);
+                            let until = self.next_attempt(since, shared.deadline);
                             self.phase = Phase::Pausing { until };
                         }
                     }
@@ -223,7 +227,7 @@ impl Target {
                     match until {
                         _ if is_last_attempt && self.has_failed() => self.phase = Phase::Stopped,
                         Some(until) if now >= until => {
-                            return Some(self.begin_attempt(context.next_id(), now));
+                            return Some(self.begin_attempt(shared.next_id(), now));
                         }
                         _ => return until.map(Action::WaitUntil),
                     }
@@ -232,7 +236,8 @@ impl Target {
         }
     }
 
-    /// When the race goes on, and with which untried address. With none left, it ends then.
+    /// When to dial the next address, and its index in `untried`. With no index, the attempt ends
+    /// at that time. `None` means that every address is being greeted.
     fn next_turn(
         &self,
         policy: &Policy,
@@ -250,7 +255,7 @@ impl Target {
             let greetings = self.greetings.iter().map(|greeting| {
                 let is_other_family =
                     addr.is_some_and(|addr| addr.is_ipv4() != greeting.dial.addr.is_ipv4());
-                after(greeting.since, greeting_patience(policy, is_other_family))
+                after(greeting.since, greeting_head_start(policy, is_other_family))
             });
             greetings.chain(stagger_ends).fold(now, Instant::max)
         };
@@ -350,7 +355,7 @@ struct Pending {
 ///
 /// An address of the other family is most likely the same server, which a second greeting would
 /// only burden, so that waits longer.
-fn greeting_patience(policy: &Policy, is_other_family: bool) -> Duration {
+fn greeting_head_start(policy: &Policy, is_other_family: bool) -> Duration {
     let Policy { timeout, stagger, .. } = *policy;
     match is_other_family {
         _ if !policy.overlaps_greetings => Duration::MAX,

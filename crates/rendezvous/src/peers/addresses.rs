@@ -6,7 +6,7 @@ use musterpoint_acceptor::Endpoint;
 
 /// A free port on the address from which this member reached the store.
 pub(super) fn to_listen_on(local: SocketAddr, spans_hosts: bool) -> Endpoint {
-    // Loopback leads to the store's host, which the others reach by another of its addresses.
+    // This member is on the store's host, and remote members cannot reach its loopback address.
     let is_beside_store = local.ip().is_loopback() && spans_hosts;
     let addr = if is_beside_store { (Ipv6Addr::UNSPECIFIED, 0).into() } else { local };
     Endpoint::from(addr).with_port(0)

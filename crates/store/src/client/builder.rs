@@ -81,14 +81,18 @@ impl ClientBuilder {
     ///
     /// Cancel safe: dropping the future leaves nothing open.
     pub async fn connect(&self, endpoint: impl ToEndpoint) -> Result<Client, Error> {
-        let (link, store) = self.open(endpoint).await?;
+        let (connection, store) = self.open(endpoint).await?;
         let shared = Shared {
             builder: self.clone(),
-            addr: link.stream.tcp().peer_addr().map_err(|error| Cause::lost(&store, error))?,
+            addr: connection
+                .stream
+                .tcp()
+                .peer_addr()
+                .map_err(|error| Cause::lost(&store, error))?,
             store,
-            dialect: link.dialect,
+            dialect: connection.dialect,
             features: Features::default(),
-            pipeline: Pipeline::start(link),
+            pipeline: Pipeline::start(connection),
             parking: Parking::default(),
             runtime: tokio::runtime::Handle::current(),
         };
@@ -110,12 +114,13 @@ impl ClientBuilder {
     ///
     /// Cancel safe: it changes nothing.
     pub async fn status(&self, endpoint: impl ToEndpoint) -> Result<Status, Error> {
-        let (mut link, store) = self.open_as(endpoint, Role::Observer).await?;
-        if !link.dialect.is_native {
+        let (mut connection, store) = self.open_as(endpoint, Role::Observer).await?;
+        if !connection.dialect.is_native {
             return Err(Cause::Unsupported(store).into());
         }
-        link.queue(&[op::STATUS]);
-        let Ok(reply) = timeout(self.timeout, link.reply(Shape::values(Values::Exactly(1)))).await
+        connection.queue(&[op::STATUS]);
+        let Ok(reply) =
+            timeout(self.timeout, connection.reply(Shape::values(Values::Exactly(1)))).await
         else {
             return Err(Cause::NoAnswer { store, timeout: self.timeout }.into());
         };

@@ -63,10 +63,11 @@ impl Client {
     }
 
     async fn probe(&self, feature: Feature) -> Result<bool, Cause> {
-        let mut link = self.open_another().await?;
-        link.queue(&feature.probe());
-        let answer = link.read_byte().await;
-        // This shows that a close was not the server's exit, and that the probe has had its effect.
+        let mut connection = self.open_another().await?;
+        connection.queue(&feature.probe());
+        let answer = connection.read_byte().await;
+        // If the shared connection still answers, a close came from the unknown opcode and not from
+        // the server's exit. The answer also shows that the probe's key has been deleted.
         self.round_trip().await?;
         match answer {
             Ok(_) => Ok(true),

@@ -149,8 +149,8 @@ impl Client {
         Ok(Box::pin(self.fetch_if_all_present(&[key])).await?.and_then(|mut values| values.pop()))
     }
 
-    /// An absent key reads as empty, so the read goes between two checks. One alone could be on
-    /// the wrong side of another client's set or delete.
+    /// An absent key reads as empty, so the read goes between two checks. With only one, another
+    /// client could set or delete the key between the check and the read.
     pub(super) async fn fetch_if_all_present(
         &self,
         keys: &[impl AsRef<[u8]>],

@@ -1,6 +1,8 @@
 //! Gets a WAIT or a BARRIER to the server, and its reply back to the call that sent it.
 //!
-//! Such a reply comes out of order, so it cannot share the connection of the other calls. Our server
+//! Such a request is "parked": the server holds it until it can be answered.
+//!
+//! Its reply comes out of order, so it cannot share the connection of the other calls. Our server
 //! takes [tagged] waits, which share one further connection. On PyTorch's, each needs a
 //! [dedicated] one. Either way the number is bounded, and the calls beyond it poll instead.
 
@@ -15,8 +17,8 @@ use musterpoint_proto::wire::op;
 use musterpoint_util::timeout_at;
 use tokio::time::{Instant, sleep};
 
-use self::dedicated::Pool;
-use self::tagged::Tagged;
+use self::dedicated::ConnectionPool;
+use self::tagged::TaggedWaits;
 use super::connection::Connection;
 use super::{Client, GRACE};
 use crate::error::Cause;
@@ -27,8 +29,8 @@ const LAST_POLL: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Default)]
 pub(super) struct Parking {
-    tagged: Tagged,
-    pool: Pool,
+    tagged: TaggedWaits,
+    pool: ConnectionPool,
 }
 
 impl Client {
@@ -71,7 +73,7 @@ impl Client {
         if let Some(_slot) = pool.try_slot() {
             return self.parked(pool.park(self, &request, deadline), deadline).await;
         }
-        Ok(self.parked(pool.touch(self, &request), deadline).await?
+        Ok(self.parked(pool.send_and_cancel(self, &request), deadline).await?
             || self.poll_until(is_full, deadline).await?)
     }
 
@@ -97,7 +99,7 @@ impl Client {
     /// Opens a further connection to the same server.
     pub(super) async fn open_another(&self) -> Result<Connection, Cause> {
         let builder = self.shared.builder.clone().timeout(self.timeout.max(GRACE / 2));
-        let link = match builder.open(self.shared.addr).await {
+        let connection = match builder.open(self.shared.addr).await {
             Err(Cause::Connect(error))
                 if error.outcomes().iter().all(|o| o.error().kind() == io::ErrorKind::TimedOut) =>
             {
@@ -107,10 +109,11 @@ impl Client {
         };
         // If the shared connection still works, the new one has not reached a restarted server.
         self.round_trip().await?;
-        Ok(link)
+        Ok(connection)
     }
 
-    /// Runs a wait that cancels itself at the deadline, for as long as the server can be believed.
+    /// Runs a wait that cancels itself at the deadline. It also ends if the shared connection is
+    /// lost, or the server does not confirm the cancellation within [`GRACE`].
     async fn parked(
         &self,
         parking: impl Future<Output = Result<WaitOutcome, Cause>>,

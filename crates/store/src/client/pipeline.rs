@@ -33,11 +33,12 @@ pub(super) struct Pipeline {
 }
 
 impl Pipeline {
-    pub(super) fn start(link: Connection) -> Self {
+    pub(super) fn start(connection: Connection) -> Self {
         let (calls, queued) = mpsc::channel(CALL_QUEUE);
         let (_alive, mut dropped) = oneshot::channel();
         let loss = Arc::new(SetOnce::new());
-        let mut driver = Driver { link, queued, in_flight: VecDeque::new(), loss: loss.clone() };
+        let mut driver =
+            Driver { connection, queued, in_flight: VecDeque::new(), loss: loss.clone() };
         tokio::spawn(async move {
             tokio::select! {
                 biased;
@@ -64,7 +65,7 @@ impl Pipeline {
 }
 
 struct Driver {
-    link: Connection,
+    connection: Connection,
     queued: mpsc::Receiver<Call>,
     in_flight: VecDeque<(Shape, oneshot::Sender<Reply>)>,
     loss: Arc<SetOnce<Arc<io::Error>>>,
@@ -78,17 +79,17 @@ impl Driver {
                 && let Poll::Ready(Some(call)) = self.queued.poll_recv(cx)
             {
                 if !call.reply_to.is_closed() {
-                    self.link.queue(&call.request);
+                    self.connection.queue(&call.request);
                     self.in_flight.push_back((call.shape, call.reply_to));
                 }
             }
             let was_full = !self.has_room();
-            _ = self.link.poll_flush(cx)?;
+            _ = self.connection.poll_flush(cx)?;
 
             // With nothing in flight, this read is what notices a closed connection.
             while let Poll::Ready(reply) = {
                 let shape = self.in_flight.front().map_or(Shape::fixed(1), |&(shape, _)| shape);
-                self.link.poll_reply(cx, shape)?
+                self.connection.poll_reply(cx, shape)?
             } {
                 _ = self.in_flight.pop_front().ok_or_else(unasked_reply)?.1.send(reply);
             }
@@ -99,7 +100,7 @@ impl Driver {
     }
 
     fn has_room(&self) -> bool {
-        self.in_flight.len() < MAX_IN_FLIGHT && self.link.unsent() < MAX_UNSENT
+        self.in_flight.len() < MAX_IN_FLIGHT && self.connection.unsent() < MAX_UNSENT
     }
 }
 

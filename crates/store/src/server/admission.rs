@@ -15,14 +15,15 @@ use tokio::net::TcpStream;
 
 use super::shared::Shared;
 
-/// How long a peer on this host has to be named to [`Gate::allow_connection`] and send a byte.
-const LOCAL_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a peer on this host that is not on the allow-list has to be passed to
+/// [`AccessPolicy::allow_connection`] and send a byte.
+const EXCEPTION_TIMEOUT: Duration = Duration::from_secs(1);
 /// The last descriptors are few, so a connection that has one must not hold it idle for long.
 const GREETING_TIMEOUT_AT_LIMIT: Duration = Duration::from_millis(300);
 
 /// Who may connect.
 #[derive(Debug)]
-pub(super) struct Gate {
+pub(super) struct AccessPolicy {
     /// `None` admits everyone.
     allowed: Option<Vec<Cidr>>,
     exceptions: Mutex<HashSet<SocketAddr>>,
@@ -37,7 +38,7 @@ pub(super) struct Admitted {
     pub(super) file_limit: Option<OpenFileLimit>,
 }
 
-impl Gate {
+impl AccessPolicy {
     pub(super) fn new(allowed: Option<Vec<Cidr>>, security: Security) -> Self {
         Self { allowed, exceptions: Mutex::default(), security }
     }
@@ -60,7 +61,7 @@ impl Gate {
     async fn check_exceptions(&self, stream: &TcpStream, peer: SocketAddr) -> io::Result<()> {
         if peer.ip().is_loopback() || peer.ip() == stream.local_addr()?.ip().to_canonical() {
             // An exception is made after its connection, and before that sends anything.
-            _ = timeout(LOCAL_PATIENCE, stream.peek(&mut [0])).await;
+            _ = timeout(EXCEPTION_TIMEOUT, stream.peek(&mut [0])).await;
             if lock(&self.exceptions).remove(&peer) {
                 return Ok(());
             }
@@ -75,12 +76,12 @@ pub(super) async fn greet(
     shared: Arc<Shared>,
 ) -> io::Result<Admitted> {
     // The rare paths are boxed, so that the usual greeting is a small future.
-    let gate = &shared.gate;
-    if !gate.is_listed(peer) {
-        Box::pin(gate.check_exceptions(&stream, peer)).await?;
+    let access = &shared.access;
+    if !access.is_listed(peer) {
+        Box::pin(access.check_exceptions(&stream, peer)).await?;
     }
     let file_limit = file_limit_reached_by(&stream);
-    let validating = validate(gate.security.accept(stream));
+    let validating = validate(access.security.accept(stream));
     let (stream, input) = match file_limit {
         None => validating.await?,
         Some(limit) => {

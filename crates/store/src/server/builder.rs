@@ -53,7 +53,7 @@ impl Default for ServerBuilder {
 impl ServerBuilder {
     /// The longest key, with its prefix and leading slash. The default is PyTorch's 8 KiB.
     pub fn max_key_len(mut self, bytes: usize) -> Self {
-        // Our client's first request has a key of its own.
+        // The key of our client's greeting must always fit.
         self.config.limits.key_len = bytes.max(DISCOVERY_KEY.len());
         self
     }
@@ -131,8 +131,8 @@ impl ServerBuilder {
                  whoever reaches this port can read and change every key",
             );
         }
-        let gate = admission::Gate::new(self.allowed, self.security);
-        let shared = Arc::new(Shared::new(self.config, gate));
+        let access = admission::AccessPolicy::new(self.allowed, self.security);
+        let shared = Arc::new(Shared::new(self.config, access));
         let (running, stop) = oneshot::channel();
         let server = musterpoint_acceptor::Server::new(acceptor)
             .greeting_timeout(self.greeting_timeout)

@@ -1,7 +1,8 @@
 //! Moves bytes between one socket and the store.
 //!
 //! The usual turn is one read, one lock and one write. A connection that needs more than a small
-//! budget queues for the server's one full turn, and the runtime reads its sockets after each.
+//! budget needs a full turn. Only one connection has that at a time, and the runtime reads its
+//! sockets after each, so busy clients cannot delay a small request for long.
 
 mod buffers;
 
@@ -33,7 +34,7 @@ const SMALL_READ: usize = 256;
 const SMALL_WRITE: usize = 16 << 10;
 /// The most that a full turn reads or writes at once.
 const FULL_TRANSFER: usize = 1 << 20;
-/// A longer request does not fit the thread's buffer.
+/// The longest request that fits the thread's buffer.
 const MAX_BULK_READ: usize = 256 << 10;
 /// How long a connection may keep one of the process's last descriptors.
 const LIFETIME_AT_LIMIT: Duration = Duration::from_secs(5);
@@ -117,7 +118,7 @@ impl Connection {
     fn poll(&mut self, cx: &mut Context<'_>, has_permit: bool) -> Poll<io::Result<Pause>> {
         let is_full = has_permit || self.shared.full_turn.available_permits() > 0;
         let mut budget = if is_full { Budget::FULL } else { Budget::SMALL };
-        let polled = Buffers::with_threads(|lent| {
+        let polled = Buffers::with_thread_local(|lent| {
             let polled = self.poll_turns(cx, lent, &mut budget);
             self.keep_leftovers(lent);
             polled
@@ -214,7 +215,7 @@ impl Connection {
                 self.id,
                 cx.waker().clone(),
                 &self.stream,
-                self.shared.gate.is_tls(),
+                self.shared.access.is_tls(),
             );
         }
         let stop = state.store.handle_input(self.id, &mut turn);

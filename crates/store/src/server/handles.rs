@@ -17,11 +17,11 @@ pub(super) struct Handles {
 struct Handle {
     waker: Waker,
     socket: Option<PlainSocket>,
-    check: Check,
+    check: HostCheck,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Check {
+enum HostCheck {
     Unneeded,
     Listed,
     Due,
@@ -34,7 +34,7 @@ impl Handles {
             self.all.resize_with(id.index() + 1, || None);
         }
         let socket = PlainSocket::of(stream).filter(|_| !is_tls);
-        self.all[id.index()] = Some(Handle { waker, socket, check: Check::Unneeded });
+        self.all[id.index()] = Some(Handle { waker, socket, check: HostCheck::Unneeded });
     }
 
     pub(super) fn remove(&mut self, id: ConnectionId) {
@@ -47,7 +47,7 @@ impl Handles {
 
     /// Writes to the connection's socket if that can be done at once, and gives how much it took.
     ///
-    /// A barrier's replies are a byte each, and waking a task for each costs a tenth as much again.
+    /// A barrier's replies are a byte each, and waking a task to write each adds a tenth to their cost.
     pub(super) fn try_write(&mut self, id: ConnectionId, bytes: &[u8]) -> usize {
         self.note_write(id);
         let socket = self.get(id).and_then(|handle| handle.socket.as_ref());
@@ -56,8 +56,8 @@ impl Handles {
 
     #[inline]
     pub(super) fn note_write(&mut self, id: ConnectionId) {
-        if let Some(handle) = self.get(id).filter(|handle| handle.check == Check::Unneeded) {
-            handle.check = Check::Listed;
+        if let Some(handle) = self.get(id).filter(|handle| handle.check == HostCheck::Unneeded) {
+            handle.check = HostCheck::Listed;
             self.unchecked.push(id);
         }
     }
@@ -68,8 +68,8 @@ impl Handles {
     }
 
     pub(super) fn request_check(&mut self, id: ConnectionId) {
-        if let Some(handle) = self.get(id).filter(|handle| handle.check == Check::Listed) {
-            handle.check = Check::Due;
+        if let Some(handle) = self.get(id).filter(|handle| handle.check == HostCheck::Listed) {
+            handle.check = HostCheck::Due;
             handle.waker.wake_by_ref();
         }
     }
@@ -77,8 +77,8 @@ impl Handles {
     /// Whether a check has been requested since this was last asked.
     #[inline]
     pub(super) fn take_due_check(&mut self, id: ConnectionId) -> bool {
-        let due = self.get(id).filter(|handle| handle.check == Check::Due);
-        due.map(|handle| handle.check = Check::Unneeded).is_some()
+        let due = self.get(id).filter(|handle| handle.check == HostCheck::Due);
+        due.map(|handle| handle.check = HostCheck::Unneeded).is_some()
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use musterpoint_util::expiry;
 use tokio::task::yield_now;
 
 use super::dead_host;
-use super::shared::{Housekeeper, Shared};
+use super::shared::{HousekeepingState, Shared};
 use super::status_writer::StatusWriter;
 
 pub(super) async fn run(shared: &Shared) -> Infallible {
@@ -57,6 +57,7 @@ fn step(shared: &Shared, report: &mut Option<StatusWriter>) -> (bool, Option<Ins
     let store = &state.store;
     let is_busy = report.is_some() || store.wants_survey() || store.has_background_work();
     let until = store.next_timeout();
-    state.housekeeper = if is_busy { Housekeeper::Busy } else { Housekeeper::Idle { until } };
+    state.housekeeping_state =
+        if is_busy { HousekeepingState::Busy } else { HousekeepingState::Idle { until } };
     (is_busy, until)
 }

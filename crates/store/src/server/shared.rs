@@ -8,7 +8,7 @@ use musterpoint_proto::server::{Config, Event, Store};
 use musterpoint_util::lock;
 use tokio::sync::{Notify, Semaphore, SetOnce};
 
-use super::admission::Gate;
+use super::admission::AccessPolicy;
 use super::handles::Handles;
 
 /// Tasks are woken in batches of this size, so that a barrier of thousands does not put them all in
@@ -18,7 +18,7 @@ pub(super) const WAKE_BATCH: usize = 256;
 #[derive(Debug)]
 pub(super) struct Shared {
     state: Mutex<State>,
-    pub(super) gate: Gate,
+    pub(super) access: AccessPolicy,
     /// The one permit for a full turn. However many clients are busy, a small request then waits
     /// for just one full turn, and for a small turn of each of the others.
     pub(super) full_turn: Semaphore,
@@ -34,11 +34,11 @@ pub(super) struct State {
     pub(super) store: Store,
     pub(super) handles: Handles,
     /// What the housekeeping task is doing.
-    pub(super) housekeeper: Housekeeper,
+    pub(super) housekeeping_state: HousekeepingState,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Housekeeper {
+pub(super) enum HousekeepingState {
     /// It will look at the store again by itself.
     Busy,
     /// It is waiting for the store's timer, if there is one, or to be notified.
@@ -46,15 +46,15 @@ pub(super) enum Housekeeper {
 }
 
 impl Shared {
-    pub(super) fn new(config: Config, gate: Gate) -> Self {
+    pub(super) fn new(config: Config, access: AccessPolicy) -> Self {
         let state = State {
             store: Store::new(config, Instant::now()),
             handles: Handles::default(),
-            housekeeper: Housekeeper::Busy,
+            housekeeping_state: HousekeepingState::Busy,
         };
         Self {
             state: Mutex::new(state),
-            gate,
+            access,
             full_turn: Semaphore::new(1),
             housekeeping: Notify::new(),
             failure: SetOnce::new(),
@@ -87,7 +87,7 @@ impl Shared {
     #[inline]
     pub(super) fn follow_up(&self, state: &mut State) {
         state.dispatch_events();
-        if let Housekeeper::Idle { until } = state.housekeeper
+        if let HousekeepingState::Idle { until } = state.housekeeping_state
             && (state.store.has_background_work()
                 || state.store.wants_survey()
                 || state
@@ -95,7 +95,7 @@ impl Shared {
                     .next_timeout()
                     .is_some_and(|at| until.is_none_or(|until| at < until)))
         {
-            state.housekeeper = Housekeeper::Busy;
+            state.housekeeping_state = HousekeepingState::Busy;
             self.housekeeping.notify_one();
         }
     }

@@ -15,7 +15,7 @@ pub(super) fn spawn(server: Server, shared: Arc<Shared>, stop: oneshot::Receiver
     let stopped = SetStoppedOnDrop(Arc::clone(&shared));
     tokio::spawn(async move {
         // A task of its own, so that its many wake-ups do not poll the accept loop too.
-        let housekeeping = tokio::spawn(keep_house(Arc::clone(&shared)));
+        let housekeeping = tokio::spawn(run_housekeeping(Arc::clone(&shared)));
         if let Err(error) = catch_panic(serve(server, &shared, stop)).await {
             shared.fail(&error);
         }
@@ -25,7 +25,7 @@ pub(super) fn spawn(server: Server, shared: Arc<Shared>, stop: oneshot::Receiver
     });
 }
 
-async fn keep_house(shared: Arc<Shared>) {
+async fn run_housekeeping(shared: Arc<Shared>) {
     let Err(error) = catch_panic(async { Ok(housekeeping::run(&shared).await) }).await;
     shared.fail(&error);
 }

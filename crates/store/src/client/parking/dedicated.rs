@@ -20,21 +20,21 @@ const MAX_PARKED: usize = 32;
 const MAX_IDLE: usize = 8;
 
 #[derive(Debug)]
-pub(super) struct Pool {
+pub(super) struct ConnectionPool {
     slots: Semaphore,
     /// One more connection, for requests that are cancelled as soon as they are sent.
     brief: Semaphore,
     idle: Mutex<Vec<Connection>>,
 }
 
-impl Default for Pool {
+impl Default for ConnectionPool {
     fn default() -> Self {
         Self { slots: Semaphore::new(MAX_PARKED), brief: Semaphore::new(1), idle: Mutex::default() }
     }
 }
 
-impl Pool {
-    /// Leave to [`park`](Self::park).
+impl ConnectionPool {
+    /// A permit to [`park`](Self::park).
     pub(super) async fn slot(&self) -> Option<SemaphorePermit<'_>> {
         self.slots.acquire().await.ok()
     }
@@ -54,7 +54,7 @@ impl Pool {
     }
 
     /// Sends `request` and cancels it at once. PyTorch goes on counting such an arrival.
-    pub(super) async fn touch(
+    pub(super) async fn send_and_cancel(
         &self,
         client: &Client,
         request: &[u8],
@@ -70,38 +70,38 @@ impl Pool {
         deadline: Option<Instant>,
     ) -> Result<WaitOutcome, Cause> {
         let idle = lock(&self.idle).pop();
-        let mut link = match idle {
-            Some(link) => link,
+        let mut connection = match idle {
+            Some(connection) => connection,
             None => client.open_another().await?,
         };
-        link.queue(request);
-        let outcome = await_outcome(&mut link, deadline).await;
+        connection.queue(request);
+        let outcome = await_outcome(&mut connection, deadline).await;
         let outcome = outcome.map_err(|error| Cause::lost(&client.shared.store, error))?;
 
         let mut idle = lock(&self.idle);
         if idle.len() < MAX_IDLE {
-            idle.push(link);
+            idle.push(connection);
         }
         Ok(outcome)
     }
 }
 
 async fn await_outcome(
-    link: &mut Connection,
+    connection: &mut Connection,
     deadline: Option<Instant>,
 ) -> io::Result<WaitOutcome> {
     let verdict = Shape { verdict: true, ..Shape::fixed(0) };
     if let Some(deadline) = deadline
-        && let Ok(reply) = timeout_at(deadline, link.reply(verdict)).await
+        && let Ok(reply) = timeout_at(deadline, connection.reply(verdict)).await
     {
         return Ok(reply?.map_or_else(WaitOutcome::Refused, |_| WaitOutcome::Released));
     }
-    link.queue(&[op::CANCEL_WAIT]);
-    let outcome = match link.read_byte().await? {
+    connection.queue(&[op::CANCEL_WAIT]);
+    let outcome = match connection.read_byte().await? {
         NO => return Ok(WaitOutcome::Cancelled),
         YES => WaitOutcome::Released,
         other => return Err(ProtocolViolation::ReplyCode(other).into()),
     };
     // The cancellation is answered even when it came too late.
-    link.read_byte().await.map(|_| outcome)
+    connection.read_byte().await.map(|_| outcome)
 }

@@ -20,12 +20,12 @@ use crate::error::Cause;
 /// A tag has 16 bits.
 const MAX_PARKED: usize = 1 << 16;
 
-/// Leave to use a tag. It is held until the server has answered, even if the call has gone.
+/// A permit to use a tag. It is held until the server has answered, even if the call has gone.
 pub(super) type Slot = Option<OwnedSemaphorePermit>;
 type Outcome = Result<WaitOutcome, Arc<io::Error>>;
 
 #[derive(Debug)]
-pub(super) struct Tagged {
+pub(super) struct TaggedWaits {
     slots: Arc<Semaphore>,
     /// Leads to the connection's task, from the first wait until that connection is lost.
     commands: Mutex<Option<mpsc::UnboundedSender<Command>>>,
@@ -48,13 +48,13 @@ struct Parked {
     _slot: Slot,
 }
 
-impl Default for Tagged {
+impl Default for TaggedWaits {
     fn default() -> Self {
         Self { slots: Arc::new(Semaphore::new(MAX_PARKED)), commands: Mutex::default() }
     }
 }
 
-impl Tagged {
+impl TaggedWaits {
     pub(super) async fn slot(&self) -> Slot {
         Arc::clone(&self.slots).acquire_owned().await.ok()
     }
@@ -95,7 +95,8 @@ impl Tagged {
             return Ok(commands.clone());
         }
         let (commands, queued) = mpsc::unbounded_channel();
-        let mut driver = Driver { link: client.open_another().await?, queued, parked: Slab::new() };
+        let mut driver =
+            Driver { connection: client.open_another().await?, queued, parked: Slab::new() };
         tokio::spawn(async move {
             if let Err(error) = catch_panic(poll_fn(|cx| driver.poll(cx))).await {
                 driver.fail_all(&Arc::new(error));
@@ -116,7 +117,7 @@ impl Drop for CancelOnDrop {
 }
 
 struct Driver {
-    link: Connection,
+    connection: Connection,
     queued: mpsc::UnboundedReceiver<Command>,
     /// By tag.
     parked: Slab<Parked>,
@@ -131,9 +132,9 @@ impl Driver {
                 None => return Poll::Ready(Ok(())),
             }
         }
-        _ = self.link.poll_flush(cx)?;
+        _ = self.connection.poll_flush(cx)?;
         let shape = Shape::fixed(WaitOutcome::TAGGED_LEN);
-        while let Poll::Ready(reply) = self.link.poll_reply(cx, shape)? {
+        while let Poll::Ready(reply) = self.connection.poll_reply(cx, shape)? {
             let reply = reply.ok().and_then(|reply| reply.first_chunk().copied());
             let (tag, outcome) = WaitOutcome::decode_tagged(reply.ok_or_else(unasked_reply)?)?;
             let call = self.parked.try_remove(tag.into()).ok_or_else(unasked_reply)?;
@@ -158,7 +159,7 @@ impl Driver {
             Command::Park(mut request, call) => {
                 let tag = *call.tag.get_or_init(|| self.parked.vacant_key() as u16);
                 request[1..3].copy_from_slice(&tag.to_le_bytes());
-                self.link.queue(&request);
+                self.connection.queue(&request);
                 self.parked.insert(call);
             }
             Command::Cancel(own) => {
@@ -167,7 +168,7 @@ impl Driver {
                     self.parked.get(tag.into()).is_some_and(|call| Arc::ptr_eq(&call.tag, &own))
                 };
                 if let Some([low, high]) = own.get().filter(is_own).map(|tag| tag.to_le_bytes()) {
-                    self.link.queue(&[op::CANCEL_TAG, low, high]);
+                    self.connection.queue(&[op::CANCEL_TAG, low, high]);
                 }
             }
         }

@@ -26,7 +26,7 @@ impl Buffers {
     /// They are taken out meanwhile, so a panic drops them instead of passing one client's bytes on
     /// to the next.
     #[inline]
-    pub(super) fn with_threads<T>(turn: impl FnOnce(&mut Self) -> T) -> T {
+    pub(super) fn with_thread_local<T>(turn: impl FnOnce(&mut Self) -> T) -> T {
         let new = || Box::new(Self { input: RecvBuffer::for_bulk(), output: Output::default() });
         let mut buffers = SPARE.take().unwrap_or_else(new);
         let result = turn(&mut buffers);
@@ -64,12 +64,12 @@ mod tests {
     #[test]
     fn no_byte_of_a_turn_that_panics_reaches_the_next() {
         let panicked = std::panic::catch_unwind(|| {
-            Buffers::with_threads(|buffers| {
+            Buffers::with_thread_local(|buffers| {
                 buffers.input.room(6).unwrap().put_slice(b"secret");
                 panic!("as a fault in a turn would");
             })
         });
         assert!(panicked.is_err());
-        Buffers::with_threads(|buffers| assert_eq!(buffers.input.unread(), b""));
+        Buffers::with_thread_local(|buffers| assert_eq!(buffers.input.unread(), b""));
     }
 }

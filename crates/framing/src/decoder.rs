@@ -10,11 +10,11 @@ use crate::error::{Cause, Error};
 use crate::format::Format;
 
 #[derive(Default)]
-pub(crate) struct Inbox {
+pub(crate) struct Decoder {
     pub(crate) buffer: RecvBuffer,
 }
 
-impl Inbox {
+impl Decoder {
     /// Where the next frame lies, if all of it is here.
     ///
     /// A bad length is never consumed, so every later call gives the same error.

@@ -19,7 +19,7 @@ pub(crate) const LARGE: usize = 16 << 10;
 const MAX_SLICES: usize = 2 * BATCH / LARGE + 2;
 
 #[derive(Default)]
-pub(crate) struct Outbox {
+pub(crate) struct SendQueue {
     /// Large frames and the batches between them. All of it goes before `batch`.
     chunks: VecDeque<Bytes>,
     batch: Vec<u8>,
@@ -27,7 +27,7 @@ pub(crate) struct Outbox {
     len: usize,
 }
 
-impl Outbox {
+impl SendQueue {
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.len
@@ -108,14 +108,14 @@ impl Outbox {
 
 /// A large frame that is written straight from the caller's memory.
 ///
-/// If the caller gives up, the unwritten part is copied to the outbox, so the frame is not torn.
-pub(crate) struct Borrowed<'a> {
-    pub(crate) outbox: &'a mut Outbox,
+/// If the caller gives up, the unwritten part is copied to the queue, so the frame is not torn.
+pub(crate) struct BorrowedFrame<'a> {
+    pub(crate) queue: &'a mut SendQueue,
     pub(crate) unwritten: &'a [u8],
 }
 
-impl Drop for Borrowed<'_> {
+impl Drop for BorrowedFrame<'_> {
     fn drop(&mut self) {
-        self.outbox.push(Bytes::copy_from_slice(self.unwritten));
+        self.queue.push(Bytes::copy_from_slice(self.unwritten));
     }
 }
