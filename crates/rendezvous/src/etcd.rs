@@ -131,6 +131,7 @@ impl Etcd {
     /// # Cancel safety
     ///
     /// Cancel safe: it changes nothing.
+    #[doc(hidden)]
     pub async fn coordinators(&self, timeout: Duration) -> Result<Vec<(String, Endpoint)>, Error> {
         let cluster = Cluster::new(self.clone());
         let listing = cluster.ask(timeout, |client| keys::list_seats(client, &self.prefix));
