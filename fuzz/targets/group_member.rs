@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::group::member::{GroupEvent, Member};
+use musterpoint_proto::group::member::{MemberEvent, Member};
 use musterpoint_proto::group::message::{Collective, Join, MAX_GROUP_SIZE};
 use musterpoint_proto::wire::Limits;
 use musterpoint_proto::wire::Process;
@@ -29,17 +29,17 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<&[u8]>)| {
         }
         while let Some(event) = member.poll_output() {
             let shown = match event {
-                GroupEvent::Completed(gathered) => {
+                MemberEvent::Completed(gathered) => {
                     assert!(member.seat().is_some_and(|seat| gathered.get(seat.rank).is_some()));
                     assert_eq!(gathered.iter().count(), size);
                     member.contribute(Collective::AllGather, &[0; 60_000], now, now).unwrap();
                     continue;
                 }
-                GroupEvent::Progress(attendance) => {
+                MemberEvent::Progress(attendance) => {
                     assert!(attendance.absent().len() <= MAX_GROUP_SIZE);
                     format!("{attendance} {}", attendance.present())
                 }
-                GroupEvent::Failed(failure) => failure.to_string(),
+                MemberEvent::Failed(failure) => failure.to_string(),
                 _ => continue,
             };
             assert!(!shown.contains(char::is_control));

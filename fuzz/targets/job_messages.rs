@@ -4,8 +4,8 @@
 
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::job::message::{Ending, Event, NodeCount};
-use musterpoint_proto::job::{Coordinator, Node, NodeEvent, Settings};
+use musterpoint_proto::job::message::{Ending, JobNotice, NodeCount};
+use musterpoint_proto::job::{Coordinator, Node, NodeAction, Settings};
 use musterpoint_proto::wire::{Process, decode};
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
@@ -48,20 +48,20 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
             coordinator.handle_timeout(now);
         }
         while let Some((peer, event)) = coordinator.poll_output() {
-            let event: Event = decode(&event).unwrap();
+            let event: JobNotice = decode(&event).unwrap();
             _ = (peer == 0).then(|| node.handle_input(event, now));
         }
         while let Some(event) = node.poll_output() {
             let shown = match event {
-                NodeEvent::Host(_) => {
+                NodeAction::Host(_) => {
                     node.hosting(String::new(), false);
                     continue;
                 }
-                NodeEvent::Progress(roster) | NodeEvent::TimedOut(Some(roster)) => {
+                NodeAction::Progress(roster) | NodeAction::TimedOut(Some(roster)) => {
                     roster.to_string()
                 }
-                NodeEvent::Refused(conflict) => conflict.to_string(),
-                NodeEvent::Over(outcome) => outcome.to_string(),
+                NodeAction::Refused(conflict) => conflict.to_string(),
+                NodeAction::Over(outcome) => outcome.to_string(),
                 _ => continue,
             };
             assert!(!shown.contains(char::is_control));

@@ -56,7 +56,6 @@ async fn a_round_is_an_ordinary_group_and_the_job_ends_when_all_have_finished() 
     let _coordinator = Server::builder().listen(port.listen());
     let mut rounds = next_rounds(&mut jobs).await;
     assert_eq!(places(&rounds), [(0, 0, 3, 0), (0, 1, 3, 0), (0, 2, 3, 0)]);
-    assert!(rounds.iter().map(|round| round.hosted_store().is_some()).eq([true, false, false]));
     join_all(rounds.iter_mut().map(async |round| {
         let (rank, group) = (round.rank() as u8, round.group());
         assert_eq!(&group.cards()[2], b"card");
@@ -90,9 +89,9 @@ async fn failures_use_one_restart_and_the_next_round_has_a_fresh_store() {
 
     let mut rounds = next_rounds(&mut jobs).await;
     assert_eq!(places(&rounds), [(1, 0, 3, 1), (1, 1, 3, 1), (1, 2, 3, 1)]);
-    assert_eq!(rounds[0].hosted_store().unwrap().totals().keys, 0);
+    assert_eq!(Client::builder().status(rounds[0].store()).await.unwrap().totals.keys, 0);
     jobs.push(spare(&node(3..=3), coordinator.local_addr()).await);
-    rounds.remove(2).fail_with(format!("disk\n{}", "é".repeat(9000)), [7; 20_000]);
+    rounds.remove(2).fail(format!("disk\n{}", "é".repeat(9000)));
     let error = rounds[1].group().barrier().await.unwrap_err();
     assert_eq!((error.kind(), error.rank()), (ErrorKind::RoundEnded, Some(2)));
     assert_says(error, &["job \"job\", round 1", "node 2 (host ", "failed: disk\\né"]);
@@ -102,7 +101,7 @@ async fn failures_use_one_restart_and_the_next_round_has_a_fresh_store() {
         let error = error.unwrap_err();
         assert_eq!((error.kind(), error.rank()), (ErrorKind::JobFailed, Some(2)));
         let end = error.round_end().unwrap();
-        assert_eq!((end.reason().unwrap().len(), end.data()), (4095, &[7; 16 << 10][..]));
+        assert_eq!(end.reason().unwrap().len(), 4095);
         assert_says(error, &["no restart is left"]);
     }
 }

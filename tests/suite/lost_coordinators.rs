@@ -65,9 +65,9 @@ async fn a_new_coordinator_learns_the_job_and_no_worker_restarts() {
             .await;
     assert!(started.elapsed() < ms(2000));
     let summary = |job: &Job| {
-        let nodes = job.nodes.iter().map(|node| (node.pid, node.state.clone(), node.rank));
+        let nodes = job.nodes.iter().map(|node| (node.pid, node.state, node.rank));
         let rounds = job.rounds.iter().map(|r| (r.number, r.size, r.restarts, r.ending.clone()));
-        (job.state.clone(), BTreeSet::from_iter(nodes), Vec::from_iter(rounds))
+        (job.state, BTreeSet::from_iter(nodes), Vec::from_iter(rounds))
     };
     assert_eq!(summary(&after), summary(&before));
     let stacks = crate::command::start(&format!("stacks --store {address}")).finish().await;

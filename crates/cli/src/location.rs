@@ -12,7 +12,7 @@ use musterpoint::socket::internal::{Url, destinations};
 use musterpoint::store::ClientBuilder;
 use musterpoint::store::status::Status;
 use musterpoint_launcher::Location;
-use musterpoint_launcher::report::printable;
+use musterpoint_launcher::text::printable;
 
 use crate::failure::{Failure, Result};
 

@@ -25,6 +25,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use musterpoint_launcher::{LogThread, LogWriter};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
@@ -87,7 +88,7 @@ fn main() -> ExitCode {
         .with_env_filter(filter.from_env_lossy())
         .with_ansi(io::stderr().is_terminal() && options::variable("NO_COLOR").is_none())
         .with_target(false)
-        .with_writer(io::stderr)
+        .with_writer(LogWriter::default)
         .log_internal_errors(false)
         .init();
     execute(Cli::parse()).unwrap_or_else(Failure::report)
@@ -99,6 +100,7 @@ fn execute(Cli { command, store }: Cli) -> Result<ExitCode> {
             // Before the runtime opens descriptors of its own, one of which could have that number.
             let inherited = args.inherited_socket()?;
             allocator::return_freed_memory();
+            let _logs = LogThread::start()?;
             block_on(serve::serve(args, inherited, store.tls.security()?))?;
         }
         #[cfg(unix)]
@@ -106,7 +108,7 @@ fn execute(Cli { command, store }: Cli) -> Result<ExitCode> {
         #[cfg(unix)]
         Command::Torchrun(args) => return block_on(torchrun::torchrun(args, store.tls)),
         #[cfg(unix)]
-        Command::Watchdog => musterpoint_launcher::launch::watchdog::run(),
+        Command::Watchdog => musterpoint_launcher::run_watchdog(),
         Command::Join(args) => block_on_client(join::join(args, store))?,
         Command::Status(args) => block_on_client(status::status(args, store))?,
         #[cfg(unix)]

@@ -4,8 +4,9 @@ mod grid;
 
 use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, html};
-use musterpoint::store::status::{Group, Job, Round, Status, Workers};
-use musterpoint_launcher::report::{self, count, job_state, ranks_text, round_times, time};
+use musterpoint::store::status::{Group, Job, NodeState, Round, Status, Workers};
+use musterpoint_launcher::report::{self, job_state, round_times};
+use musterpoint_launcher::text::{count, ranks_text, time};
 
 use self::grid::{State, grid};
 
@@ -102,9 +103,9 @@ fn workers_grid(workers: &Workers) -> Markup {
 
 fn nodes(job: &Job) -> Markup {
     let launchers = job.workers.as_ref().map_or(&[][..], |workers| &workers.launchers);
-    let ranks_of = |rank: Option<usize>, state: &str| {
+    let ranks_of = |rank: Option<usize>, state: NodeState| {
         launchers
-            .get(rank.filter(|_| state == "member")?)
+            .get(rank.filter(|_| state == NodeState::Member)?)
             .map(|launcher| ranks_text(&launcher.ranks))
     };
     // A round's own store knows its launchers, but is not their coordinator.
@@ -112,10 +113,10 @@ fn nodes(job: &Job) -> Markup {
         true => launchers
             .iter()
             .enumerate()
-            .map(|(rank, l)| (Some(rank), &l.host, l.pid, "member"))
+            .map(|(rank, l)| (Some(rank), &l.host, l.pid, NodeState::Member))
             .collect(),
         false => {
-            job.nodes.iter().map(|node| (node.rank, &node.host, node.pid, &*node.state)).collect()
+            job.nodes.iter().map(|node| (node.rank, &node.host, node.pid, node.state)).collect()
         }
     };
     let (total, spares) =

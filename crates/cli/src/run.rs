@@ -7,11 +7,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use musterpoint::acceptor::Cidr;
+use musterpoint::rendezvous::internal::Scheduled;
 use musterpoint::rendezvous::{Hosting, Job};
 use musterpoint::{Acceptor, Endpoint, Security};
-use musterpoint_launcher::launch::scheduler::Scheduled;
-use musterpoint_launcher::launch::{Cluster, Launch, Nodes, Signal, Style};
-use musterpoint_launcher::{Location, Source};
+use musterpoint_launcher::{Cluster, Launch, Location, Nodes, Signal, Source, Style};
 use tokio::sync::watch;
 
 use crate::failure::{Failure, Result};
@@ -203,11 +202,7 @@ impl ClusterOptions {
 }
 
 pub(crate) async fn launch(launch: Launch) -> Result<ExitCode> {
-    match launch.run().await {
-        Ok(code) => Ok(code.into()),
-        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(Failure::usage(error)),
-        Err(error) => Err(error.into()),
-    }
+    Ok(launch.run().await?.into())
 }
 
 pub(crate) fn on_loopback() -> Nodes {

@@ -1,8 +1,8 @@
 use std::time::{Duration, Instant};
 
-use musterpoint::store::status::Job;
-use musterpoint_launcher::launch::stacks::ask;
-use musterpoint_launcher::report::{first_few, printable};
+use musterpoint::store::status::{Job, JobState};
+use musterpoint_launcher::ask_for_stacks;
+use musterpoint_launcher::text::{first_few, printable};
 
 use crate::failure::{Failure, Result};
 use crate::location::statuses;
@@ -32,8 +32,8 @@ pub(crate) async fn stacks(args: Args, options: StoreOptions) -> Result {
     let jobs =
         answers.iter().flat_map(|(store, status)| status.jobs.iter().map(move |job| (store, job)));
     let (store, job) = choose(jobs.collect(), args.job.as_deref())?;
-    let Some(workers) = job.workers.as_ref().filter(|_| job.state == "running") else {
-        let (name, state) = (printable(&job.name), printable(&job.state));
+    let Some(workers) = job.workers.as_ref().filter(|_| job.state == JobState::Running) else {
+        let (name, state) = (printable(&job.name), job.state);
         return Err(Failure::Failed(format!(
             "job \"{name}\" is {state}, and no launcher has workers to show"
         )));
@@ -41,7 +41,7 @@ pub(crate) async fn stacks(args: Args, options: StoreOptions) -> Result {
     let (name, left) =
         (args.job.as_ref().unwrap_or(&job.name), args.timeout.saturating_sub(started.elapsed()));
     let (text, is_complete) =
-        ask(store.clone(), &options.tls.security()?, (name, workers), left).await?;
+        ask_for_stacks(store.clone(), &options.tls.security()?, (name, workers), left).await?;
     crate::print(text)?;
     if is_complete {
         Ok(())
@@ -52,7 +52,8 @@ pub(crate) async fn stacks(args: Args, options: StoreOptions) -> Result {
 
 /// Each job comes with its coordinator.
 fn choose<'a, C: Copy>(jobs: Vec<(C, &'a Job)>, name: Option<&str>) -> Result<(C, &'a Job)> {
-    let running: Vec<_> = jobs.iter().copied().filter(|(_, job)| job.state == "running").collect();
+    let running: Vec<_> =
+        jobs.iter().copied().filter(|(_, job)| job.state == JobState::Running).collect();
     let names = first_few(
         running.iter().map(|(_, job)| format!("\"{}\"", printable(&job.name))),
         running.len(),

@@ -8,7 +8,7 @@ mod workers;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use musterpoint_launcher::launch::{LONG_GRACE, Launch, Style, TorchrunLogs};
+use musterpoint_launcher::{LONG_GRACE, Launch, Style, TorchrunLogs};
 
 use self::flags::Flags;
 use crate::failure::{Failure, Result};

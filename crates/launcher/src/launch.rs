@@ -1,43 +1,22 @@
-//! One node's launcher, from its settings to its exit code.
-
-mod blame;
-mod children;
-mod distributed;
-mod environment;
-mod local;
-mod logs;
-mod node;
-mod output;
-mod place;
-mod preload;
-mod relay;
-mod requests;
-mod roll;
-pub mod scheduler;
-mod spawn;
-pub mod stacks;
-mod template;
-mod terminal;
-pub mod watchdog;
-mod workers;
+//! A launcher's settings.
 
 use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use musterpoint_rendezvous::{Cidr, Endpoint, JobBuilder, Security};
-pub use nix::sys::signal::Signal;
+use musterpoint_proto::wire::Process;
+use musterpoint_rendezvous::internal::NodeHandle;
+use musterpoint_rendezvous::{Cidr, Endpoint, Error, Etcd, Job, JobBuilder, Security};
+use musterpoint_socket::host_name;
+use nix::sys::signal::Signal;
 use tokio::sync::watch;
 
-pub use self::logs::{ByRank, TorchrunLogs};
-use self::node::Node;
+use crate::message::Hello;
+use crate::output::logs::TorchrunLogs;
+use crate::supervisor::driver::Driver;
+use crate::supervisor::{KILL_TIMEOUT, LONG_GRACE, Settings};
 use crate::{Location, Source};
-
-/// The time between a signal and a kill after a failure, unless one is given.
-pub const SHORT_GRACE: Duration = Duration::from_secs(3);
-/// The same when nothing has failed, and the workers may want to save their state.
-pub const LONG_GRACE: Duration = Duration::from_secs(30);
 
 /// What to run, and how to supervise it.
 #[derive(Debug)]
@@ -120,26 +99,56 @@ pub enum Style {
 impl Launch {
     /// Runs the job to its end, and gives the exit code for this process.
     ///
-    /// It takes the process over: it reaps every child, catches signals, and starts this program
-    /// again as the [`watchdog`]. Call it on the main thread, since Linux ends the workers when the
-    /// thread that started them ends.
+    /// It takes the process over: it reaps every child, catches signals, writes its log lines, and
+    /// starts this program again as the [watchdog](crate::run_watchdog).
     ///
     /// # Errors
     ///
-    /// If a store, the watchdog or a worker cannot be started, or no round forms. A failed worker
-    /// is not an error. Impossible settings are [`InvalidInput`](io::ErrorKind::InvalidInput).
+    /// If the log folder cannot be made, or the watchdog cannot be started. Whatever goes wrong later
+    /// is printed, and shows in the exit code.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future kills the workers' process groups, with no grace.
     pub async fn run(&self) -> io::Result<u8> {
-        let mut node = Node::new(self)?;
-        let result = match (node.preload().await, &self.nodes) {
-            (Err(error), _) => Err(error),
-            _ if node.requests.stopped_by().is_some() => Ok(0),
-            (_, Nodes::Local(store)) => local::run(&mut node, store).await,
-            (_, Nodes::Distributed(cluster)) => distributed::run(&mut node, cluster).await,
+        Driver::new(self)?.run().await
+    }
+
+    pub(crate) fn is_distributed(&self) -> bool {
+        matches!(self.nodes, Nodes::Distributed(_))
+    }
+
+    pub(crate) fn settings(&self) -> Settings {
+        let process = Process { host: host_name(), pid: std::process::id() };
+        Settings {
+            hello: Hello { process, workers: self.workers as u16, role: self.role.clone() },
+            grace: self.grace,
+            stall_after: self.stall_after,
+            hang_after: self.hang_after,
+            finish_timeout: match &self.nodes {
+                Nodes::Local(_) => Duration::MAX,
+                Nodes::Distributed(cluster) => cluster.finish_timeout,
+            },
+            is_distributed: self.is_distributed(),
+        }
+    }
+
+    pub(crate) fn join(&self) -> Result<NodeHandle, Error> {
+        let configure = |job: JobBuilder| {
+            let job = if self.allowed.is_empty() { job } else { job.allow(self.allowed.clone()) };
+            let grace = self.grace.unwrap_or(LONG_GRACE).saturating_add(KILL_TIMEOUT);
+            job.max_restarts(self.restarts).grace(grace).security(self.security.clone())
         };
-        node.finish(result).await
+        match &self.nodes {
+            Nodes::Local(store) => {
+                NodeHandle::alone(configure(Job::builder(&self.name, 1..=1)), store.clone())
+            }
+            Nodes::Distributed(cluster) => {
+                NodeHandle::join(configure(cluster.job.clone()), |job| match &cluster.coordinator {
+                    Location::Store(endpoints) => job.join(endpoints),
+                    Location::Etcd(etcd) => job.join_etcd(Etcd::clone(etcd)),
+                })
+            }
+        }
     }
 }

@@ -2,15 +2,47 @@
 //!
 //! This crate is not API. No other crate re-exports it, and it may change in any release.
 //!
-//! Jobs run only on Unix. The other commands share the rest: signals, the descriptor limit and the
+//! Jobs run only on Unix. The other commands share the rest: signals, logs, the descriptor limit and the
 //! wording of a store's status.
 
 #[cfg(unix)]
-pub mod launch;
+mod diagnosis;
+#[cfg(unix)]
+mod launch;
 mod limits;
 mod location;
+mod log;
+#[cfg(unix)]
+mod message;
+#[cfg(unix)]
+mod output;
+#[cfg(unix)]
+mod placement;
+#[cfg(unix)]
+mod preload;
+#[cfg(unix)]
+mod process;
+#[cfg(unix)]
+mod relay;
 pub mod report;
 pub mod signals;
+#[cfg(unix)]
+mod supervisor;
+#[cfg(unix)]
+mod template;
+pub mod text;
 
-pub use limits::raise_descriptor_limit;
-pub use location::{Location, Source};
+#[cfg(unix)]
+pub use nix::sys::signal::Signal;
+
+pub use self::limits::raise_descriptor_limit;
+pub use self::location::{Location, Source};
+pub use self::log::{LogThread, LogWriter};
+#[cfg(unix)]
+pub use self::{
+    diagnosis::query::ask_for_stacks,
+    launch::{Cluster, Launch, Nodes, Style},
+    output::logs::{ByRank, TorchrunLogs},
+    process::watchdog::run_watchdog,
+    supervisor::LONG_GRACE,
+};

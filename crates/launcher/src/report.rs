@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::time::Duration;
 
 use bytesize::ByteSize;
-use musterpoint_store::status::{Group, Job, Node, Ranks, Round, Status, Totals, Wait};
-use musterpoint_util::Printable;
+use musterpoint_proto::status::{
+    Group, Job, JobState, Node, NodeState, Round, Status, Totals, Wait,
+};
+
+use crate::text::{count, first_few, printable, time};
 
 const LINES_SHOWN: usize = 20;
-const NAMES_SHOWN: usize = 3;
 
 /// The store's address and uptime, its counts, and a third line if it is turning clients away.
 pub fn totals(store: impl Display, totals: &Totals) -> String {
@@ -29,8 +30,11 @@ pub fn totals(store: impl Display, totals: &Totals) -> String {
 
 /// Says so if the store has run out of descriptors.
 pub fn file_shortage(totals: &Totals) -> Option<String> {
-    let limit = totals.open_file_limit_reached?;
-    Some(format!("turning clients away at its limit of {limit} open files; `ulimit -n` raises it"))
+    totals.open_file_limit_reached.map(turning_away)
+}
+
+pub(crate) fn turning_away(limit: u64) -> String {
+    format!("turning clients away at its limit of {limit} open files; `ulimit -n` raises it")
 }
 
 /// A line for each group, and one for each set of keys that clients wait for, the oldest first.
@@ -84,7 +88,7 @@ pub fn job_state(job: &Job) -> String {
         .or(job.workers.as_ref().map(|w| w.launchers.len()));
     let range = if min == max { String::new() } else { format!(" of {min}:{max}") };
     let nodes = size
-        .filter(|_| state == "running")
+        .filter(|_| *state == JobState::Running)
         .map(|size| format!(" on {}{range}", count(size, "node")));
     let ranks = job
         .workers
@@ -110,7 +114,7 @@ fn job_lines(job: &Job) -> Vec<String> {
 
     let mut lines = vec![format!("job \"{}\": {}", job.name, job_state(job))];
     lines.extend(job.roster.iter().map(|roster| format!("  {roster}")));
-    for state in ["member", "spare"] {
+    for state in [NodeState::Member, NodeState::Spare] {
         let nodes: Vec<_> = job.nodes.iter().filter(|node| node.state == state).collect();
         let name = |&&Node { rank, ref host, pid, .. }: &&Node| {
             format!(
@@ -118,27 +122,17 @@ fn job_lines(job: &Job) -> Vec<String> {
                 rank.map_or(String::new(), |rank| format!("{rank} on "))
             )
         };
-        let total = nodes.len() + if state == "member" { job.unlisted_nodes } else { 0 };
+        let total = nodes.len() + if state == NodeState::Member { job.unlisted_nodes } else { 0 };
         if !nodes.is_empty() {
             lines.push(format!(
                 "  {}: {}",
-                count(total, state),
+                count(total, &state.to_string()),
                 first_few(nodes.iter().map(name), total)
             ));
         }
     }
-    // The store's own lines follow, if the workers are its clients.
-    let is_own = |line: &&String| {
-        job.rounds.is_empty()
-            && ["key", "barrier", "group"].iter().any(|word| line.starts_with(word))
-    };
-    lines.extend(
-        job.workers
-            .iter()
-            .flat_map(|workers| &workers.report)
-            .filter(|line| !is_own(line))
-            .map(|line| format!("  {line}")),
-    );
+    let report = job.workers.iter().flat_map(|workers| &workers.report);
+    lines.extend(report.map(|line| format!("  {line}")));
     let newest_failure = job.rounds.iter().rposition(|round| round.has_failed);
     for (index, round) in
         job.rounds.iter().enumerate().skip(job.rounds.len().saturating_sub(ROUNDS_SHOWN))
@@ -154,25 +148,6 @@ fn job_lines(job: &Job) -> Vec<String> {
     lines
 }
 
-/// As in `rank 2` and `ranks 0-1, 3`.
-pub fn ranks_text(ranks: &Ranks) -> String {
-    format!("rank{} {ranks}", if ranks.len() == 1 { "" } else { "s" })
-}
-
-/// Text from another process, as one line that a terminal only shows.
-pub fn printable(text: &str) -> String {
-    Printable(text.as_bytes()).to_string()
-}
-
-/// At most `len` bytes of `text`, which then ends in an ellipsis.
-#[cfg(unix)]
-pub(crate) fn cut(text: &str, len: usize) -> String {
-    match text.len() > len {
-        true => format!("{}…", &text[..text.floor_char_boundary(len - '…'.len_utf8())]),
-        false => text.into(),
-    }
-}
-
 /// Counts the waiting clients, and names the first few by address and process id.
 pub fn by_address(waits: &[&Wait]) -> String {
     let names = waits.iter().map(|wait| match wait.pid {
@@ -184,8 +159,8 @@ pub fn by_address(waits: &[&Wait]) -> String {
 
 fn lines<T>(items: &[T], what: &str, line: impl Fn(&T) -> String) -> String {
     // The status comes from another process, which cannot be trusted to have escaped its text.
-    let printable = |item| format!("{}\n", Printable(line(item).as_bytes()));
-    let shown: String = items.iter().take(LINES_SHOWN).map(printable).collect();
+    let shown = items.iter().take(LINES_SHOWN).map(|item| printable(&line(item)) + "\n");
+    let shown: String = shown.collect();
     match items.len().saturating_sub(LINES_SHOWN) {
         0 => shown,
         more => format!("{shown}… and {more} more {what}\n"),
@@ -209,23 +184,4 @@ fn awaited(wait: &Wait) -> String {
         None if wait.absent == 1 => format!("key {keys} awaited"),
         None => format!("keys {keys} awaited"),
     }
-}
-
-/// The first few of `total` names, and how many more there are.
-pub fn first_few(names: impl Iterator<Item = String>, total: usize) -> String {
-    let shown = names.take(NAMES_SHOWN).collect::<Vec<_>>().join(", ");
-    match total.saturating_sub(NAMES_SHOWN) {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
-}
-
-/// As in `1 key` and `2 keys`.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-/// In whole seconds, as in `1h 2m 3s`.
-pub fn time(seconds: f64) -> humantime::FormattedDuration {
-    humantime::format_duration(Duration::from_secs(seconds as u64))
 }

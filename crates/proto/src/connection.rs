@@ -21,6 +21,9 @@ use crate::wire::{ConnectionId, NO, ProtocolViolation, REFUSED, Refusal, YES};
 /// While others queue, a connection with a reservation must make progress in this time.
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A node is sent a few for each round, and these are not charged to the memory limit.
+pub(crate) const MAX_UNREAD_NOTICES: usize = 1024;
+
 /// The indices of [`Connection::buffered`].
 pub(crate) const INPUT: usize = 0;
 pub(crate) const OUTPUT: usize = 1;

@@ -1,15 +1,17 @@
 //! Elastic jobs: a series of rounds, each a group on the fresh store of its lead.
 //!
 //! The [`Coordinator`] decides who is in the next round, and a [`Node`] is the other end of that
-//! conversation. A node's enlistment holds all that the coordinator knows of it, so a coordinator
-//! that is lost loses nothing. Once a round has formed, it watches itself with [`Heartbeat`]s, and
-//! needs no coordinator until it ends. With etcd, an [`Election`] finds each node its coordinator.
+//! conversation. A node announces all that the coordinator knows of it, so a coordinator that is
+//! lost loses nothing. Once a round has formed, the [`Monitor`] in its store renews its [`Lease`],
+//! and it needs no coordinator until it ends. With etcd, an [`Election`] finds the coordinator.
 
 mod coordinator;
 pub mod election;
 mod heartbeat;
 mod history;
+mod lease;
 pub mod message;
+mod monitor;
 mod node;
 pub(crate) mod status;
 
@@ -18,7 +20,9 @@ use std::time::Duration;
 pub use self::coordinator::{Coordinator, Peer};
 pub use self::election::Election;
 pub use self::heartbeat::{Heartbeat, Silent};
-pub use self::node::{Node, NodeEvent, Settings};
+pub use self::lease::Lease;
+pub use self::monitor::{Monitor, MonitorAction};
+pub use self::node::{Node, NodeAction, RoundBreak, Settings};
 
-/// How long a round that is out of touch keeps the job's name.
+/// How long a round keeps the job's name if it is out of touch, and its store neither answers nor refuses.
 const NAME_HOLD: Duration = Duration::from_secs(600);

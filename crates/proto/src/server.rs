@@ -29,9 +29,9 @@ pub use self::turn::{Stop, Turn};
 use crate::connection::outgoing::Outgoing;
 pub use crate::connection::output::Output;
 pub use crate::connection::{CloseReason, Event};
-use crate::connection::{Connection, Connections, OUTPUT};
+use crate::connection::{Connection, Connections, MAX_UNREAD_NOTICES, OUTPUT};
 use crate::greeting::OpenFileLimit;
-use crate::group::table::Groups;
+use crate::group::table::GroupTable;
 use crate::job::Coordinator;
 use crate::kv::keyspace::{Keyspace, Room};
 use crate::kv::reply_cache::ReplyCache;
@@ -39,14 +39,11 @@ use crate::kv::waits::Waits;
 pub use crate::memory::budget::Budget;
 use crate::memory::budget::PER_KEY;
 use crate::memory::ledger::{Ledger, Pool};
-use crate::relay::clients::Visits;
+use crate::relay::clients::ClientProcesses;
 use crate::relay::rooms::Relay;
 pub use crate::wire::ConnectionId;
 use crate::wire::Departure;
 use crate::wire::Limits;
-
-/// A node is sent a few for each round, and these are not charged to the memory limit.
-const MAX_UNREAD_EVENTS: usize = 1024;
 
 /// The settings of a [`Store`].
 #[derive(Debug, Clone, Copy)]
@@ -84,11 +81,11 @@ pub struct Store {
     connections: Connections,
     keyspace: Keyspace,
     waits: Waits,
-    groups: Groups,
+    groups: GroupTable,
     jobs: Coordinator,
     liveness: Liveness,
     relay: Relay,
-    visits: Visits,
+    processes: ClientProcesses,
     reply_cache: ReplyCache,
     /// Counts cached replies and status reports, which many clients may be reading.
     shared_replies: Ledger,
@@ -124,11 +121,11 @@ impl Store {
             connections: Connections::default(),
             keyspace: Keyspace::new(&pool),
             waits: Waits::default(),
-            groups: Groups::new(Ledger::new(&pool)),
+            groups: GroupTable::new(Ledger::new(&pool)),
             jobs: Coordinator::default(),
             liveness: Liveness::default(),
             relay: Relay::default(),
-            visits: Visits::default(),
+            processes: ClientProcesses::default(),
             reply_cache: ReplyCache::default(),
             shared_replies: Ledger::new(&pool),
             pool,
@@ -169,7 +166,7 @@ impl Store {
         self.liveness.forget(id);
         self.relay.close(id);
         if let Connection { pid: Some(pid), peer, .. } = self.connections[id] {
-            self.visits.note_close(peer.ip(), pid, now.saturating_duration_since(self.started));
+            self.processes.note_close(peer.ip(), pid, now.saturating_duration_since(self.started));
         }
         self.jobs.close(id.index(), how == Departure::Silent, now);
         self.send_job_events(budget);
@@ -235,7 +232,7 @@ impl Store {
         while let Some((peer, event)) = self.jobs.poll_output() {
             let id = ConnectionId::from_index(peer);
             budget.spend(PER_KEY);
-            if self.connections[id].outgoing.len() < MAX_UNREAD_EVENTS {
+            if self.connections[id].outgoing.len() < MAX_UNREAD_NOTICES {
                 self.connections.send(id, Outgoing::Field(&[], event));
             } else {
                 self.connections.close_soon(id, CloseReason::NotReading);

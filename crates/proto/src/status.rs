@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::job::status::{Job, Launcher, Node, Round, Workers};
+pub use crate::job::status::{Job, JobState, Launcher, Node, NodeState, Round, Workers};
 pub use crate::ranks::Ranks;
 
 /// What a store holds, and who is waiting for what.

@@ -1,6 +1,7 @@
 //! The TCPStore protocol and our additions to it. `docs/protocol.md` describes both.
 
 use std::fmt;
+use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 use musterpoint_util::Printable;
@@ -8,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 /// The version of everything beyond PyTorch's operations. Raise it with any change to a message.
 pub const VERSION: u32 = 3;
+
+/// How long the store gets, after a deadline, to say who is missing.
+pub const GRACE: Duration = Duration::from_millis(500);
 
 /// The longest name of a group or a host, and the longest reason for giving up.
 pub const MAX_TEXT_LEN: usize = 1 << 10;

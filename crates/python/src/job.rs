@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use musterpoint::rendezvous::{self, Hosting, RoundEnd, RoundEndKind};
+use musterpoint::rendezvous::{self, Hosting, RoundEnd, RoundEndKind, internal};
 use musterpoint::store;
 use musterpoint_util::{lock, timeout};
 use pyo3::prelude::*;
@@ -84,7 +84,7 @@ impl Job {
             job = job.allow(blocks(&settings.allow)?);
         }
         let (shared, coordinator) = (shared()?, Mutex::new(None));
-        job = job.on_coordinator(move |_, hosted| {
+        job = internal::on_coordinator(job, move |hosted| {
             let serve =
                 |store: Arc<store::Server>| lock(&shared.sockets).serve(store.local_addrs());
             *lock(&coordinator) = hosted.upgrade().map(serve);
@@ -125,9 +125,10 @@ impl Round {
             store: (round.store().host(), round.store().port()),
             address: round.store().to_string(),
             end: Local::new(round.ended().boxed().shared()),
-            _hosted: Local::new(round.hosted_store().cloned()),
+            _hosted: Local::new(internal::hosted_store(&round).cloned()),
         };
-        let served = lock(sockets).serve(round.hosted_store().map_or(&[], |s| s.local_addrs()));
+        let served =
+            lock(sockets).serve(internal::hosted_store(&round).map_or(&[], |s| s.local_addrs()));
         (own, Group::new(Membership::Round(round), served))
     }
 }

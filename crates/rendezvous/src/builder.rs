@@ -6,13 +6,11 @@ use bytes::Bytes;
 use musterpoint_connector::{Connector, Endpoint, EndpointList, ToEndpoint};
 use musterpoint_proto::greeting::Role;
 use musterpoint_proto::group::message::{Attendance, Failure, Join, MAX_CARD_LEN, MAX_GROUP_SIZE};
-use musterpoint_proto::job::message::Ending;
 use musterpoint_proto::wire::{MAX_TEXT_LEN, Process};
 use musterpoint_socket::{EndpointError, host_name};
 use musterpoint_store::ServerBuilder;
 use musterpoint_store::link::StoreLink;
 use musterpoint_util::deadline_in;
-use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
@@ -140,9 +138,9 @@ impl GroupBuilder {
     /// Dropping the future frees the seat. If the group had just formed, it fails.
     pub async fn join(self, store: impl ToEndpoint) -> Result<Group, Error> {
         let deadline = deadline_in(self.timeout);
-        let joined =
-            async { self.enter(self.validate(store.to_endpoint_list())?, None, deadline).await };
-        joined.await.map_err(|cause| self.context(Step::Join).error(cause))
+        let store = self.validate(store.to_endpoint_list());
+        self.enter(store.map_err(|cause| self.context(Step::Join).error(cause))?, None, deadline)
+            .await
     }
 
     /// Like [`join`](Self::join), and first starts the store at `endpoint` inside this process.
@@ -191,9 +189,9 @@ impl GroupBuilder {
             .map_err(|error| context.error(Cause::Listen(error.into())))?;
         match self.enter(Endpoint::from(host.addr()).into(), Some(&host), deadline).await {
             Ok(group) => Ok(group.hosting(host)),
-            Err(cause) => {
+            Err(error) => {
                 host.release(deadline_in(LINGER)).await;
-                Err(context.error(cause))
+                Err(error)
             }
         }
     }
@@ -222,23 +220,23 @@ impl GroupBuilder {
         store: EndpointList,
         host: Option<&Host>,
         deadline: Instant,
-    ) -> Result<Group, Cause> {
+    ) -> Result<Group, Error> {
         let connector = self.connector.clone().timeout(self.timeout);
         let admit = |connection| host.into_iter().for_each(|host| host.admit(connection));
         let role = Role::Client { pid: std::process::id() };
         let link =
             StoreLink::open(connector, &self.security, store, role, admit).instrument(self.span());
-        self.join_over(link.await?, host.is_some(), None, deadline).await
+        let link = link.await.map_err(|error| self.context(Step::Join).error(error))?;
+        self.join_over(link, host.is_some(), deadline).await
     }
 
-    /// Joins over a connection that is open. If the group is a job's round, `endings` end it.
+    /// Joins over a connection that is open.
     pub(crate) async fn join_over(
         &self,
         link: StoreLink,
         hosts_store: bool,
-        endings: Option<mpsc::UnboundedReceiver<Ending>>,
         deadline: Instant,
-    ) -> Result<Group, Cause> {
+    ) -> Result<Group, Error> {
         let join = Join {
             group: &self.name,
             size: self.size,
@@ -249,13 +247,18 @@ impl GroupBuilder {
             silence: self.silence,
             window: link.window(),
         };
-        let span = self.span();
-        let mut session = Session::join(link, join, self.observer.clone(), endings, deadline)?;
-        match session.result().instrument(span.clone()).await {
-            Ok(cards) => Group::new(self.clone(), session, cards, span),
+        let (context, span, addrs) = (self.context(Step::Join), self.span(), link.addrs);
+        let (observer, failed) = (self.observer.as_deref(), |cause| context.error(cause));
+        let labels = (context.clone(), span.clone());
+        let session =
+            Session::join(link, join, observer.is_some(), labels, deadline).map_err(failed)?;
+        match session.result(observer, std::future::pending()).instrument(span.clone()).await {
+            Ok(cards) => Group::new(self.clone(), session, addrs, cards, span).map_err(failed),
             // This member's own card has passed its checks, so the fault is not in its input.
-            Err(Cause::Group(Failure::TooMuchData)) => Err(Cause::StoreFull),
-            Err(cause) => Err(cause),
+            Err(error) if matches!(error.cause(), Cause::Group(Failure::TooMuchData)) => {
+                Err(failed(Cause::StoreFull))
+            }
+            Err(error) => Err(error),
         }
     }
 

@@ -41,7 +41,7 @@ pub enum ErrorKind {
     WrongSize,
     /// The group has formed already, and has no free seat.
     Full,
-    /// Members called different collectives.
+    /// Members called different collectives, or only some nodes of a job are launchers.
     Mismatch,
     /// An earlier collective of this member was cancelled.
     Cancelled,
@@ -102,8 +102,6 @@ pub(crate) enum Cause {
     #[cfg(feature = "etcd")]
     #[error("{0}")]
     Etcd(String),
-    #[error("this process was stopped or blocked for longer than the silence timeout")]
-    Frozen,
     #[error(transparent)]
     Refused(Conflict),
     #[error("{0}")]
@@ -114,8 +112,12 @@ pub(crate) enum Cause {
     Superseded,
     #[error("{}", Outcome::Forgotten)]
     Forgotten,
-    #[error("its task has panicked, or the runtime has shut down")]
+    #[error("the runtime has shut down")]
     DriverStopped,
+    #[error("the task that drives it has failed: {0}")]
+    DriverPanicked(tokio::task::JoinError),
+    #[error("cannot join its own round: {0}")]
+    Alone(Ending),
 }
 
 impl Cause {
@@ -230,11 +232,13 @@ impl Error {
             }
             Cause::Group(Failure::WrongSize { .. })
             | Cause::Refused(Conflict::NodeCount { .. }) => ErrorKind::WrongSize,
-            Cause::Group(Failure::Ended(_)) | Cause::Frozen => ErrorKind::RoundEnded,
+            Cause::Group(Failure::Ended(_)) => ErrorKind::RoundEnded,
             Cause::JobFailed(_) => ErrorKind::JobFailed,
             Cause::Superseded => ErrorKind::Superseded,
             Cause::Group(Failure::Full { .. }) => ErrorKind::Full,
-            Cause::Group(Failure::Mismatch(_)) => ErrorKind::Mismatch,
+            Cause::Group(Failure::Mismatch(_)) | Cause::Refused(Conflict::Launcher { .. }) => {
+                ErrorKind::Mismatch
+            }
             Cause::Group(Failure::TooMuchData) | Cause::TooLarge(_) | Cause::Invalid(_) => {
                 ErrorKind::InvalidInput
             }
@@ -243,11 +247,14 @@ impl Error {
             | Cause::HostUnreachable { .. }
             | Cause::StoreFull
             | Cause::Forgotten
+            | Cause::Alone(_)
             | Cause::Refused(Conflict::Full)
             | Cause::OutOfTurn => ErrorKind::Store,
             #[cfg(feature = "etcd")]
             Cause::Etcd(_) => ErrorKind::Store,
-            Cause::Cancelled | Cause::DriverStopped => ErrorKind::Cancelled,
+            Cause::Cancelled | Cause::DriverStopped | Cause::DriverPanicked(_) => {
+                ErrorKind::Cancelled
+            }
             Cause::Listen(_) | Cause::Dial { .. } | Cause::LinkLost { .. } => ErrorKind::Link,
         }
     }

@@ -10,10 +10,9 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use crate::builder::{no_such_rank, this_process};
-use crate::error::{Cause, Context, Step};
+use crate::error::{Cause, Context, Step, Subject};
 use crate::host::{Host, LINGER};
 use crate::session::Session;
-use crate::watcher::Membership;
 use crate::{Error, GroupBuilder, Placement, Security, Watcher};
 
 /// One member's view of a group that has formed.
@@ -65,10 +64,20 @@ pub struct Group {
     pub(crate) store_addr: SocketAddr,
     /// Counts collectives, which gives each set of links a number that all members agree on.
     pub(crate) collectives: u64,
-    /// A collective takes the session out while it runs, so that cancelling it disconnects.
-    membership: Membership,
+    pub(crate) session: Session,
+    /// Ends the session with this value, unless the group is a job's round, whose task does that.
+    _membership: Option<Membership>,
     host: Option<Host>,
     span: Span,
+}
+
+#[derive(Debug)]
+struct Membership(Session);
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 impl Group {
@@ -165,7 +174,7 @@ impl Group {
 
     /// A handle with which other tasks can await the group's failure, also during a collective.
     pub fn watcher(&self) -> Watcher {
-        self.membership.watcher()
+        Watcher(self.session.clone())
     }
 
     /// Leaves after the last collective, which fails nobody.
@@ -180,12 +189,9 @@ impl Group {
     /// # Cancel safety
     ///
     /// Cancelling it is like dropping the group. A hosted store runs on while the process does.
-    pub async fn leave(mut self) -> Result<(), Error> {
+    pub async fn leave(self) -> Result<(), Error> {
         let (deadline, context) = (self.deadline(), self.settings.context(Step::Other));
-        if let Ok((session, loan)) = self.membership.borrow() {
-            loan.leave();
-            session.leave(deadline).await.map_err(|cause| context.error(cause))?;
-        }
+        self.session.leave(deadline).await.map_err(|cause| context.error(cause))?;
         if let Some(host) = self.host
             && !host.release(deadline).await
         {
@@ -208,15 +214,12 @@ impl Group {
     /// # Cancel safety
     ///
     /// Cancelling it is like dropping the group, and the others may not learn the reason.
-    pub async fn abort(mut self, reason: impl AsRef<str>) {
-        if let Ok((mut session, loan)) = self.membership.borrow() {
-            let reason = reason.as_ref();
-            let reason = &reason[..reason.floor_char_boundary(MAX_TEXT_LEN)];
-            let (rank, how) = (self.seat.rank, Departure::Aborted(reason.to_owned()));
-            let failure = Failure::Departed { rank, process: this_process(), how };
-            session.abort(reason).await;
-            loan.fail(self.settings.context(Step::Other).error(failure));
-        }
+    pub async fn abort(self, reason: impl AsRef<str>) {
+        let reason = reason.as_ref();
+        let reason = &reason[..reason.floor_char_boundary(MAX_TEXT_LEN)];
+        let (rank, how) = (self.seat.rank, Departure::Aborted(reason.to_owned()));
+        let failure = Failure::Departed { rank, process: this_process(), how };
+        self.session.abort(reason, Step::Other, failure.into()).await;
         if let Some(host) = self.host {
             host.release(deadline_in(LINGER)).await;
         }
@@ -225,13 +228,13 @@ impl Group {
     pub(crate) fn new(
         settings: GroupBuilder,
         session: Session,
+        (local_addr, store_addr): (SocketAddr, SocketAddr),
         cards: Gathered,
         span: Span,
     ) -> Result<Self, Cause> {
-        let (local_addr, store_addr) = session.addrs();
-        let seat = session.seat().cloned().ok_or(Cause::OutOfTurn)?;
+        let seat = session.take_seat().ok_or(Cause::OutOfTurn)?;
         span.record("rank", seat.rank);
-        let membership = Membership::new(session, settings.context(Step::Other), span.clone());
+        let is_round = matches!(settings.subject, Subject::Round(..));
         Ok(Self {
             settings,
             seat,
@@ -239,7 +242,8 @@ impl Group {
             local_addr,
             store_addr,
             collectives: 0,
-            membership,
+            _membership: (!is_round).then(|| Membership(session.clone())),
+            session,
             host: None,
             span,
         })
@@ -270,23 +274,14 @@ impl Group {
         deadline: Instant,
         fault: impl Future<Output = Cause>,
     ) -> Result<Gathered, Error> {
-        let context = self.settings.context(Step::In(collective));
-        let (mut session, loan) = self.membership.borrow()?;
-        // Data that is too large is refused here, and leaves the group as it was.
-        if let Err(cause) = session.contribute(collective, value, deadline) {
-            loan.give_back(session);
-            return Err(context.error(cause));
-        }
+        self.session.contribute(collective, value, deadline)?;
         self.collectives += 1;
-
+        let guard = self.session.cancel_guard();
         let span = tracing::debug_span!(parent: &self.span, "collective", %collective);
-        match session.result_unless(fault).instrument(span).await {
-            Ok(gathered) => {
-                loan.give_back(session);
-                Ok(gathered)
-            }
-            Err(cause) => Err(loan.fail(context.error(cause))),
-        }
+        let result = self.session.result(self.settings.observer.as_deref(), fault);
+        let result = result.instrument(span).await;
+        guard.disarm();
+        result
     }
 
     /// Runs this member's own part of a collective. If either it or the group fails, both do.
@@ -295,22 +290,16 @@ impl Group {
         collective: Collective,
         work: impl Future<Output = Result<T, Cause>>,
     ) -> Result<T, Error> {
-        let context = self.settings.context(Step::In(collective));
-        let (mut session, loan) = self.membership.borrow()?;
+        let (guard, step) = (self.session.cancel_guard(), Step::In(collective));
         let result = tokio::select! {
             biased;
-            cause = session.failure() => return Err(loan.fail(context.error(cause))),
-            result = work.instrument(self.span.clone()) => result,
+            Some(error) = self.session.failed() => Err(error),
+            result = work.instrument(self.span.clone()) => match result {
+                Ok(value) => Ok(value),
+                Err(cause) => Err(self.session.abort(&cause.to_string(), step, cause).await),
+            },
         };
-        match result {
-            Ok(value) => {
-                loan.give_back(session);
-                Ok(value)
-            }
-            Err(cause) => {
-                session.abort(&cause.to_string()).await;
-                Err(loan.fail(context.error(cause)))
-            }
-        }
+        guard.disarm();
+        result
     }
 }

@@ -4,27 +4,27 @@
 //! here are the caller's end of that task.
 
 mod builder;
+mod coordination;
 mod coordinator_link;
 mod driver;
 mod ending;
 mod hosting;
+pub mod internal;
 mod locator;
 mod participation;
 mod roster;
 mod round;
+mod task;
 
 use std::ops::RangeInclusive;
 
-use tokio::sync::{mpsc, watch};
-
 pub use self::builder::JobBuilder;
-use self::driver::Update;
 pub use self::ending::{RoundEnd, RoundEndKind};
 pub use self::hosting::Hosting;
 pub use self::roster::Roster;
 pub use self::round::Round;
+use self::task::{Command, Task, Update};
 use crate::Error;
-use crate::error::{Cause, Context};
 
 /// One node's part in a job that goes on while nodes come and go.
 ///
@@ -62,12 +62,9 @@ use crate::error::{Cause, Context};
 /// Dropping the job [leaves](Self::leave) it in the background.
 #[derive(Debug)]
 pub struct Job {
-    updates: mpsc::UnboundedReceiver<Update>,
-    /// How many rounds the caller has been given, and how many it is done with.
+    task: Task,
+    /// How many rounds the caller has been given.
     given: u64,
-    done: watch::Sender<u64>,
-    outcome: Option<Result<(), Error>>,
-    context: Context,
 }
 
 impl Job {
@@ -88,9 +85,9 @@ impl Job {
     ///
     /// - [`JobFailed`](crate::ErrorKind::JobFailed) if a round failed with no restart left.
     /// - [`Superseded`](crate::ErrorKind::Superseded) if the name now belongs to another run.
-    /// - [`TimedOut`](crate::ErrorKind::TimedOut) if no round formed in time. It says who has come.
-    /// - [`Store`](crate::ErrorKind::Store) if no coordinator was reached in that time, or etcd has
-    ///   turned this node down or no longer knows its run.
+    /// - [`TimedOut`](crate::ErrorKind::TimedOut) if no round formed in time, with who has come or why
+    ///   there is no coordinator. Also if this node cannot learn whether its round has succeeded.
+    /// - [`Store`](crate::ErrorKind::Store) if etcd has turned this node down or no longer knows its run.
     /// - [`DuplicateRank`](crate::ErrorKind::DuplicateRank) or
     ///   [`WrongSize`](crate::ErrorKind::WrongSize) if this node contradicts one that came earlier.
     ///
@@ -98,17 +95,17 @@ impl Job {
     ///
     /// Cancel safe: the node goes on waiting, and the next call gives the round that it has joined.
     pub async fn next_round(&mut self) -> Result<Option<Round>, Error> {
-        self.done.send_replace(self.given);
-        match self.updates.recv().await {
-            Some(Update::Round(round)) => {
-                self.given += 1;
-                return Ok(Some(*round));
+        self.task.send(Command::Ready(self.given));
+        loop {
+            match self.task.recv().await {
+                Update::Round(round) => {
+                    self.given += 1;
+                    return Ok(Some(*round));
+                }
+                Update::Over(outcome) => return outcome.map(|()| None),
+                Update::Supervision(_) => {}
             }
-            Some(Update::Over(outcome)) => self.outcome = Some(outcome),
-            None => {}
         }
-        let stopped = || Err(self.context.error(Cause::DriverStopped));
-        self.outcome.clone().unwrap_or_else(stopped).map(|()| None)
     }
 
     /// Leaves the job. If this node is in a round, that ends, which uses one of the job's restarts.
@@ -120,11 +117,7 @@ impl Job {
     ///
     /// Cancelling it is like dropping the job.
     pub async fn leave(mut self) {
-        drop(self.done);
-        while self.updates.recv().await.is_some() {}
+        self.task.send(Command::Leave);
+        while !matches!(self.task.recv().await, Update::Over(_)) {}
     }
-}
-
-fn now() -> std::time::Instant {
-    tokio::time::Instant::now().into_std()
 }

@@ -34,6 +34,8 @@ pub use error::{Error, ErrorKind};
 #[cfg(feature = "etcd")]
 pub use etcd::Etcd;
 pub use group::Group;
+#[doc(hidden)]
+pub use job::internal;
 pub use job::{Hosting, Job, JobBuilder, Roster, Round, RoundEnd, RoundEndKind};
 pub use musterpoint_proto::group::Gathered;
 pub use musterpoint_proto::group::message::Attendance;
@@ -45,3 +47,7 @@ pub use peers::{Link, Peers};
 pub use placement::Placement;
 pub use topology::Ring;
 pub use watcher::Watcher;
+
+fn now() -> std::time::Instant {
+    tokio::time::Instant::now().into_std()
+}

@@ -16,8 +16,8 @@ use futures::StreamExt;
 use musterpoint_connector::{Connector, Endpoint, EndpointList, SocketOptions};
 use musterpoint_framing::{Framed, Prefix};
 use musterpoint_proto::greeting::Role;
-use musterpoint_proto::group::member::GRACE;
 use musterpoint_proto::group::message::MAX_RESULT_LEN;
+use musterpoint_proto::wire::GRACE;
 use musterpoint_proto::wire::Limits;
 use musterpoint_transport::{Security, Stream};
 use musterpoint_util::{IoCause, close_lingering, timeout};
@@ -47,6 +47,12 @@ pub struct Loss {
     store: Endpoint,
     /// The cause.
     pub error: IoCause,
+}
+
+/// Whether the other end has closed the connection, as it does when its process dies.
+pub fn is_close(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
 /// A connection that has been greeted.
@@ -104,14 +110,14 @@ impl StoreLink {
         Self { heartbeats: Some(Box::new(Heartbeats::new(silence))), ..self }
     }
 
-    /// Whether this process has been too busy, or stopped for too long, to keep its promise.
-    pub fn has_missed_heartbeats(&self) -> bool {
-        self.heartbeats.as_ref().is_some_and(|heartbeats| heartbeats.heartbeat.has_lapsed(now()))
-    }
-
     /// A quarter of the buffer, since Linux reports double and spends some on bookkeeping.
     pub fn window(&self) -> usize {
         socket2::SockRef::from(self.framed.get_ref().tcp()).recv_buffer_size().unwrap_or(0) / 4
+    }
+
+    /// Another handle of the socket, which keeps the connection open when this is dropped.
+    pub fn duplicate(&self) -> io::Result<socket2::Socket> {
+        socket2::SockRef::from(self.framed.get_ref().tcp()).try_clone()
     }
 
     /// Has the kernel give the store's host up after `silence`.

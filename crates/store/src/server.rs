@@ -79,6 +79,7 @@ impl Server {
     ///
     /// This lets a process into its own store without letting in the rest of its host. Call it
     /// after that connection is made and before it sends anything. `peer` must be on this host.
+    #[doc(hidden)]
     pub fn allow_connection(&self, peer: SocketAddr) {
         self.shared.access.allow_connection(peer);
     }

@@ -14,6 +14,8 @@ mod sync;
 mod time;
 #[cfg(feature = "tokio")]
 mod timeout;
+#[cfg(feature = "tokio")]
+mod timer;
 pub mod tls;
 
 pub use error::{Causes, IoCause};
@@ -28,3 +30,5 @@ pub use sync::lock;
 pub use time::after;
 #[cfg(feature = "tokio")]
 pub use timeout::{Elapsed, deadline_in, expiry, timeout, timeout_at};
+#[cfg(feature = "tokio")]
+pub use timer::Timer;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use maud::{Markup, html};
 use musterpoint::store::status::Ranks;
-use musterpoint_launcher::report::ranks_text;
+use musterpoint_launcher::text::ranks_text;
 use rangemap::RangeMap;
 
 /// Up to this many ranks have a numbered cell each. More are drawn as rows of small squares.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::{Arg, CommandFactory, FromArgMatches};
-use musterpoint_launcher::launch::{ByRank, Signal};
+use musterpoint_launcher::{ByRank, Signal};
 
 use crate::failure::{self, Failure};
 use crate::options::{duration, variable};

@@ -6,7 +6,7 @@ use musterpoint::Endpoint;
 use musterpoint::rendezvous::{Hosting, Job};
 use musterpoint::socket::internal::with_default_port;
 use musterpoint_launcher::Location;
-use musterpoint_launcher::launch::{Cluster, Nodes};
+use musterpoint_launcher::{Cluster, Nodes};
 
 use super::Flags;
 use super::conf::Conf;

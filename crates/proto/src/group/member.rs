@@ -9,13 +9,11 @@ use bytes::Bytes;
 
 use self::assembler::Assembler;
 use super::Gathered;
-use super::message::{Attendance, Call, Collective, Event, Failure, Join, Seat};
-use crate::job::message::Ending;
-use crate::wire::{Limits, MAX_TEXT_LEN, ProtocolViolation, decode};
+use super::message::{Attendance, Collective, Failure, GroupCall, GroupNotice, Join, Seat};
+use crate::job::message::{RoundCall, RoundNotice};
+use crate::wire::{GRACE, Limits, MAX_TEXT_LEN, ProtocolViolation, decode};
 
-/// How long the store gets, after a deadline, to say who is missing.
-pub const GRACE: Duration = Duration::from_millis(500);
-const ROLL_CALL_INTERVAL: Duration = Duration::from_millis(200);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 /// Fits the receive buffer that any system gives a new socket.
 ///
 /// A larger write would fill the buffer of a store that is merely paused, and the kernel takes a
@@ -26,13 +24,15 @@ const MAX_OVERHEAD: usize = 32;
 
 /// What a [`Member`] has to tell its driver.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum GroupEvent {
+pub enum MemberEvent {
     /// The join or the collective is complete.
     Completed(Gathered),
     /// Who has arrived so far.
     Progress(Attendance),
     /// The answer to [`Member::ask_if_open`]: no member had completed the collective by then.
     StillOpen,
+    /// For the job whose round this group is.
+    Round(RoundNotice),
     /// The group is over.
     Failed(Failure),
     /// The deadline and the grace have passed without a word from the store.
@@ -54,10 +54,10 @@ pub struct Member {
     announced: Option<bool>,
     /// A failure that waits behind the result being fetched, since that result is still good.
     late_failure: Option<Failure>,
-    /// Roll calls whose answers have yet to come. They come in order.
-    roll_calls: usize,
+    /// Questions about the attendance whose answers have yet to come. They come in order.
+    questions: usize,
     requests: VecDeque<Vec<u8>>,
-    events: VecDeque<GroupEvent>,
+    events: VecDeque<MemberEvent>,
 }
 
 /// The join or collective that the member is waiting in.
@@ -65,15 +65,15 @@ pub struct Member {
 struct Pending {
     deadline: Instant,
     has_given_up: bool,
-    next_roll_call: Option<Instant>,
+    next_question: Option<Instant>,
     /// The collective and the rest of its value, while that goes out in parts.
     upload: Option<(Collective, Bytes)>,
-    /// How many answers to roll calls are due, up to the one for [`Member::ask_if_open`].
+    /// How many answers are due, up to the one for [`Member::ask_if_open`].
     answers_until_open: Option<usize>,
 }
 
 impl Member {
-    /// Begins to join. With `reports_progress`, every wait yields [`GroupEvent::Progress`].
+    /// Begins to join. With `reports_progress`, every wait yields [`MemberEvent::Progress`].
     pub fn join(
         limits: Limits,
         join: Join<'_>,
@@ -81,7 +81,7 @@ impl Member {
         deadline: Instant,
         now: Instant,
     ) -> Result<Self, ProtocolViolation> {
-        let (size, request) = (join.size, Call::Join(join).to_request());
+        let (size, request) = (join.size, GroupCall::Join(join).to_request());
         limits.check(&request)?;
         let mut member = Self {
             limits,
@@ -92,7 +92,7 @@ impl Member {
             assembler: Assembler::default(),
             announced: None,
             late_failure: None,
-            roll_calls: 0,
+            questions: 0,
             requests: [request].into(),
             events: VecDeque::new(),
         };
@@ -120,7 +120,7 @@ impl Member {
             self.begin(deadline, now).upload = Some((collective, Bytes::copy_from_slice(value)));
             self.send_part()
         } else {
-            let request = Call::Contribute(collective, value).to_request();
+            let request = GroupCall::Contribute(collective, value).to_request();
             limits.check(&request)?;
             self.requests.push_back(request);
             self.begin(deadline, now);
@@ -128,28 +128,28 @@ impl Member {
         }
     }
 
-    /// Asks whether the pending collective is still open. If so, [`GroupEvent::StillOpen`] follows.
+    /// Asks whether the pending collective is still open. If so, [`MemberEvent::StillOpen`] follows.
     pub fn ask_if_open(&mut self) {
         if let Some(pending) = &mut self.pending {
-            pending.answers_until_open = Some(self.roll_calls + 1);
-            self.call_roll();
+            pending.answers_until_open = Some(self.questions + 1);
+            self.ask_attendance();
         }
     }
 
     /// Fails the group, and tells the others `reason`, cut to the limit.
     pub fn abort(&mut self, reason: &str) {
         let most = MAX_TEXT_LEN.min(self.limits.request_len.saturating_sub(MAX_OVERHEAD));
-        self.send(&Call::Abort(&reason[..reason.floor_char_boundary(most)]));
+        self.send(&GroupCall::Abort(&reason[..reason.floor_char_boundary(most)]));
     }
 
-    /// Ends the job's round that this group is.
-    pub fn end_round(&mut self, ending: Ending) {
-        self.send(&Call::End(ending));
+    /// Sends a call to the job's round that this group is.
+    pub fn call_round(&mut self, call: RoundCall) {
+        self.send(&GroupCall::Round(call));
     }
 
     /// Leaves, which fails nobody.
     pub fn leave(&mut self) {
-        self.send(&Call::Leave);
+        self.send(&GroupCall::Leave);
     }
 
     /// Takes one length-prefixed field from the store, without its prefix.
@@ -157,54 +157,54 @@ impl Member {
         if let Some(is_last) = self.announced.take() {
             return self.handle_piece(field, is_last);
         }
-        if field.is_empty() {
-            // The reply to a heartbeat.
-            return Ok(());
-        }
         match decode(&field)? {
-            Event::Seated(seat) if self.seat.is_none() && seat.rank < self.size => {
+            GroupNotice::Seated(seat) if self.seat.is_none() && seat.rank < self.size => {
                 self.seat = Some(seat);
             }
-            Event::Piece { is_last } if self.seat.is_some() && self.pending.is_some() => {
+            GroupNotice::Piece { is_last } if self.seat.is_some() && self.pending.is_some() => {
                 self.announced = Some(is_last);
             }
-            Event::Seated(_) | Event::Piece { .. } => return Err(ProtocolViolation::GroupMessage),
-            Event::Attendance(attendance) | Event::Failed(Failure::TimedOut(attendance))
+            GroupNotice::Seated(_) | GroupNotice::Piece { .. } => {
+                return Err(ProtocolViolation::GroupMessage);
+            }
+            GroupNotice::Attendance(attendance)
+            | GroupNotice::Failed(Failure::TimedOut(attendance))
                 if !attendance.is_valid() =>
             {
                 return Err(ProtocolViolation::GroupMessage);
             }
-            Event::PartReceived => self.send_part()?,
-            Event::Attendance(attendance) => self.handle_attendance(attendance, now)?,
-            Event::Failed(failure) if self.assembler.has_begun() => {
+            GroupNotice::Round(notice) => self.events.push_back(MemberEvent::Round(notice)),
+            GroupNotice::PartReceived => self.send_part()?,
+            GroupNotice::Attendance(attendance) => self.handle_attendance(attendance, now)?,
+            GroupNotice::Failed(failure) if self.assembler.has_begun() => {
                 self.late_failure = Some(failure);
             }
-            Event::Failed(failure) => self.finish(GroupEvent::Failed(failure)),
-            Event::Left => self.finish(GroupEvent::Left),
+            GroupNotice::Failed(failure) => self.finish(MemberEvent::Failed(failure)),
+            GroupNotice::Left => self.finish(MemberEvent::Left),
         }
         Ok(())
     }
 
     /// When to call [`handle_timeout`](Self::handle_timeout).
     pub fn next_timeout(&self) -> Option<Instant> {
-        let Pending { deadline, next_roll_call, .. } = *self.pending.as_ref()?;
-        Some(next_roll_call.map_or(deadline, |at| at.min(deadline)))
+        let Pending { deadline, next_question, .. } = *self.pending.as_ref()?;
+        Some(next_question.map_or(deadline, |at| at.min(deadline)))
     }
 
     /// Acts on the time. Pass in all input that has arrived first.
     pub fn handle_timeout(&mut self, now: Instant) {
         let Some(pending) = &mut self.pending else { return };
         if now < pending.deadline {
-            if pending.next_roll_call.take_if(|at| now >= *at).is_some() {
-                self.call_roll();
+            if pending.next_question.take_if(|at| now >= *at).is_some() {
+                self.ask_attendance();
             }
         } else if pending.has_given_up {
-            self.finish(GroupEvent::NoAnswer);
+            self.finish(MemberEvent::NoAnswer);
         } else {
             // From now, since this process may have been too busy to notice the deadline.
             (pending.deadline, pending.has_given_up) = (now + GRACE, true);
-            pending.next_roll_call = None;
-            self.send(&Call::GiveUp);
+            pending.next_question = None;
+            self.send(&GroupCall::GiveUp);
         }
     }
 
@@ -214,7 +214,7 @@ impl Member {
     }
 
     /// The next thing that has happened.
-    pub fn poll_output(&mut self) -> Option<GroupEvent> {
+    pub fn poll_output(&mut self) -> Option<MemberEvent> {
         self.events.pop_front()
     }
 
@@ -222,13 +222,13 @@ impl Member {
         self.pending.insert(Pending {
             deadline,
             has_given_up: false,
-            next_roll_call: self.reports_progress.then(|| now + ROLL_CALL_INTERVAL),
+            next_question: self.reports_progress.then(|| now + PROGRESS_INTERVAL),
             upload: None,
             answers_until_open: None,
         })
     }
 
-    fn finish(&mut self, event: GroupEvent) {
+    fn finish(&mut self, event: MemberEvent) {
         self.pending = None;
         self.events.push_back(event);
     }
@@ -236,12 +236,12 @@ impl Member {
     fn handle_piece(&mut self, piece: Bytes, is_last: bool) -> Result<(), ProtocolViolation> {
         if !is_last {
             self.assembler.add(&piece)?;
-            self.send(&Call::More);
+            self.send(&GroupCall::More);
             return Ok(());
         }
         let gathered = self.assembler.finish(piece, self.size)?;
-        self.finish(GroupEvent::Completed(gathered));
-        self.events.extend(self.late_failure.take().map(GroupEvent::Failed));
+        self.finish(MemberEvent::Completed(gathered));
+        self.events.extend(self.late_failure.take().map(MemberEvent::Failed));
         Ok(())
     }
 
@@ -250,20 +250,20 @@ impl Member {
         attendance: Attendance,
         now: Instant,
     ) -> Result<(), ProtocolViolation> {
-        self.roll_calls = self.roll_calls.checked_sub(1).ok_or(ProtocolViolation::GroupMessage)?;
+        self.questions = self.questions.checked_sub(1).ok_or(ProtocolViolation::GroupMessage)?;
         // Once the result has come or begun to, the answer is about nothing.
         let is_open = !self.assembler.has_begun();
         let Some(pending) = self.pending.as_mut().filter(|_| is_open) else { return Ok(()) };
         pending.answers_until_open = match pending.answers_until_open {
             Some(1) => {
-                self.events.push_back(GroupEvent::StillOpen);
+                self.events.push_back(MemberEvent::StillOpen);
                 None
             }
             due => due.map(|due| due - 1),
         };
         if self.reports_progress {
-            pending.next_roll_call = (!pending.has_given_up).then(|| now + ROLL_CALL_INTERVAL);
-            self.events.push_back(GroupEvent::Progress(attendance));
+            pending.next_question = (!pending.has_given_up).then(|| now + PROGRESS_INTERVAL);
+            self.events.push_back(MemberEvent::Progress(attendance));
         }
         Ok(())
     }
@@ -272,21 +272,21 @@ impl Member {
         let upload = self.pending.as_mut().map(|pending| &mut pending.upload);
         let Some(upload @ Some(_)) = upload else { return Err(ProtocolViolation::GroupMessage) };
         let request = match upload.take_if(|(_, rest)| rest.len() <= PART_LEN) {
-            Some((collective, rest)) => Some(Call::Contribute(collective, &rest).to_request()),
-            None => {
-                upload.as_mut().map(|(_, rest)| Call::Part(&rest.split_to(PART_LEN)).to_request())
-            }
+            Some((collective, rest)) => Some(GroupCall::Contribute(collective, &rest).to_request()),
+            None => upload
+                .as_mut()
+                .map(|(_, rest)| GroupCall::Part(&rest.split_to(PART_LEN)).to_request()),
         };
         self.requests.extend(request);
         Ok(())
     }
 
-    fn call_roll(&mut self) {
-        self.roll_calls += 1;
-        self.send(&Call::RollCall);
+    fn ask_attendance(&mut self) {
+        self.questions += 1;
+        self.send(&GroupCall::AskAttendance);
     }
 
-    fn send(&mut self, call: &Call<'_>) {
+    fn send(&mut self, call: &GroupCall<'_>) {
         self.requests.push_back(call.to_request());
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::message::Ending;
+use crate::job::message::{Ending, RoundCall, RoundNotice};
 use crate::ranks::Ranks;
 use crate::wire::{Departure, Process, encode, op, put_field};
 
@@ -18,7 +18,7 @@ pub const MAX_RESULT_LEN: usize = 1 << 30;
 
 /// From a member to the server.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Call<'a> {
+pub enum GroupCall<'a> {
     /// Asks for a seat.
     Join(#[serde(borrow)] Join<'a>),
     /// Arrives at a collective with a value, or with the end of one that was sent in parts.
@@ -26,7 +26,7 @@ pub enum Call<'a> {
     /// Asks for the next piece of a result.
     More,
     /// Asks who has arrived so far.
-    RollCall,
+    AskAttendance,
     /// The member's deadline has passed.
     GiveUp,
     /// The member fails the group, for this reason.
@@ -35,11 +35,11 @@ pub enum Call<'a> {
     Leave,
     /// A further part of the next contribution.
     Part(#[serde(with = "serde_bytes")] &'a [u8]),
-    /// Ends a job's round. [`Ending::Finished`] does so once every member has sent it.
-    End(Ending),
+    /// For a group that is a job's round.
+    Round(RoundCall),
 }
 
-impl Call<'_> {
+impl GroupCall<'_> {
     /// The whole GROUP request.
     pub fn to_request(&self) -> Vec<u8> {
         let mut request = vec![op::GROUP];
@@ -72,28 +72,30 @@ pub struct Join<'a> {
 
 /// From the server to a member.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Event {
+pub enum GroupNotice {
     /// The group has formed. The cards follow as a result.
     Seated(Seat),
     /// The next field on the wire is a piece of a result.
     Piece {
-        /// Whether it completes the result. If not, the member asks for [`Call::More`].
+        /// Whether it completes the result. If not, the member asks for [`GroupCall::More`].
         is_last: bool,
     },
-    /// The answer to a roll call.
+    /// The answer to [`GroupCall::AskAttendance`].
     Attendance(Attendance),
     /// The group is over, or this member was not let in.
     Failed(Failure),
-    /// The answer to [`Call::Leave`].
+    /// The answer to [`GroupCall::Leave`].
     Left,
-    /// The answer to [`Call::Part`].
+    /// The answer to [`GroupCall::Part`].
     PartReceived,
+    /// For a group that is a job's round.
+    Round(RoundNotice),
 }
 
-impl Event {
-    /// What precedes the encoded [`Attendance`] in an [`Event::Attendance`].
+impl GroupNotice {
+    /// What precedes the encoded [`Attendance`] in an [`GroupNotice::Attendance`].
     pub(crate) const BEFORE_ATTENDANCE: &[u8] = &[2];
-    /// The same for an [`Event::Failed`] with [`Failure::TimedOut`].
+    /// The same for an [`GroupNotice::Failed`] with [`Failure::TimedOut`].
     pub(crate) const BEFORE_TIMED_OUT: &[u8] = &[3, 0];
 }
 

@@ -7,24 +7,24 @@ mod collective;
 mod forming;
 mod group;
 mod result;
+mod round;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 use hashbrown::HashMap;
-use rangemap::RangeSet;
 use slab::Slab;
 
 use self::attendance_cache::Purpose;
-use self::forming::Ticket;
-use self::group::{Formed, Group, Phase};
+use self::forming::WantedRank;
+use self::group::{Formed, GroupEntry, Phase};
 use super::message::{
-    Call, Event, Failure, Join, MAX_CARD_LEN, MAX_GROUP_SIZE, MAX_RESULT_LEN, Seat,
+    Failure, GroupCall, GroupNotice, Join, MAX_CARD_LEN, MAX_GROUP_SIZE, MAX_RESULT_LEN, Seat,
 };
 use crate::connection::Connections;
 use crate::connection::outgoing::{Outgoing, Rope};
-use crate::job::message::Ending;
 use crate::kv::keyspace::Room;
 use crate::memory::budget::{Budget, PER_KEY};
 use crate::memory::ledger::{Charge, Ledger};
@@ -37,18 +37,20 @@ const MEMBER_COST: usize = 256;
 const MIN_WINDOW: usize = 4 << 10;
 
 #[derive(Debug)]
-pub(crate) struct Groups {
-    groups: Slab<Group>,
+pub(crate) struct GroupTable {
+    groups: Slab<GroupEntry>,
     by_name: HashMap<Arc<str>, usize>,
-    members: HashMap<ConnectionId, Box<Member>>,
+    members: HashMap<ConnectionId, Box<MemberEntry>>,
+    /// When the monitor of each group that is a job's round gives up on a member.
+    timers: BTreeSet<(Instant, usize)>,
     ledger: Ledger,
 }
 
 #[derive(Debug)]
-struct Member {
+struct MemberEntry {
     /// `None` once the group has failed. The member may still be fetching an earlier result.
     group: Option<usize>,
-    ticket: Ticket,
+    wanted: WantedRank,
     card: Bytes,
     process: Process,
     hosts_store: bool,
@@ -74,9 +76,10 @@ pub(crate) struct Caller<'a> {
     pub(crate) new_token: &'a mut dyn FnMut() -> [u64; 2],
 }
 
-impl Groups {
+impl GroupTable {
     pub(crate) fn new(ledger: Ledger) -> Self {
-        Self { groups: Slab::new(), by_name: HashMap::new(), members: HashMap::new(), ledger }
+        let (groups, by_name, members, timers) = Default::default();
+        Self { groups, by_name, members, timers, ledger }
     }
 
     #[inline]
@@ -99,57 +102,61 @@ impl Groups {
         budget: &mut Budget,
         now: Instant,
     ) -> Option<status::Group> {
-        Some(self.groups.get(slot)?.describe(budget, now))
+        // A job's round is shown as that, unless its members are in a collective.
+        let is_idle_round = |group: &GroupEntry| {
+            matches!(&group.phase, Phase::Formed(Formed { monitor: Some(_), pending: None, .. }))
+        };
+        Some(self.groups.get(slot).filter(|group| !is_idle_round(group))?.describe(budget, now))
     }
 
     pub(crate) fn call(
         &mut self,
         caller: &mut Caller<'_>,
-        call: Call<'_>,
+        call: GroupCall<'_>,
         connections: &mut Connections,
     ) -> Result<(), ProtocolViolation> {
         let id = caller.id;
         match (call, self.members.get(&id).and_then(|member| member.group)) {
-            (Call::Join(join), _) => {
+            (GroupCall::Join(join), _) => {
                 if !is_valid(&join) || self.members.contains_key(&id) {
                     return Err(ProtocolViolation::GroupMessage);
                 }
                 if let Err(failure) = self.join(caller, join, connections) {
-                    post(connections, id, &Event::Failed(failure));
+                    post(connections, id, &GroupNotice::Failed(failure));
                 }
             }
-            (Call::More, _) => self.send_more(id, connections)?,
-            (Call::Leave, _) => {
+            (GroupCall::More, _) => self.send_more(id, connections)?,
+            (GroupCall::Leave, _) => {
                 self.depart(id, Departure::Left, connections, caller.budget);
-                post(connections, id, &Event::Left);
+                post(connections, id, &GroupNotice::Left);
             }
-            (Call::Abort(reason), _) if reason.len() > MAX_TEXT_LEN => {
+            (GroupCall::Abort(reason), _) if reason.len() > MAX_TEXT_LEN => {
                 return Err(ProtocolViolation::GroupMessage);
             }
-            (Call::Abort(reason), _) => {
+            (GroupCall::Abort(reason), _) => {
                 self.depart(id, Departure::Aborted(reason.into()), connections, caller.budget);
             }
             // The group has failed, and the caller is about to read that.
             (_, None) => {}
-            (Call::Part(part), Some(group)) => match self.add_part(caller, part)? {
-                Ok(()) => post(connections, id, &Event::PartReceived),
+            (GroupCall::Part(part), Some(group)) => match self.add_part(caller, part)? {
+                Ok(()) => post(connections, id, &GroupNotice::PartReceived),
                 Err(failure) => self.fail(group, failure, connections, caller.budget),
             },
-            (Call::Contribute(collective, value), Some(group)) => {
+            (GroupCall::Contribute(collective, value), Some(group)) => {
                 if let Err(failure) =
                     self.contribute(caller, group, (collective, value), connections)?
                 {
                     self.fail(group, failure, connections, caller.budget);
                 }
             }
-            (Call::RollCall, Some(group)) => {
+            (GroupCall::AskAttendance, Some(group)) => {
                 let attendance =
                     self.groups[group].encoded_attendance(Purpose::Progress, &self.ledger, caller);
-                connections.send(id, Outgoing::Field(Event::BEFORE_ATTENDANCE, attendance));
+                connections.send(id, Outgoing::Field(GroupNotice::BEFORE_ATTENDANCE, attendance));
             }
-            (Call::GiveUp, Some(group)) => self.give_up(caller, group, connections),
-            (Call::End(ending), Some(group)) => {
-                self.end_round(caller, group, ending, connections)?
+            (GroupCall::GiveUp, Some(group)) => self.give_up(caller, group, connections),
+            (GroupCall::Round(call), Some(group)) => {
+                self.call_round(caller, group, call, connections)?
             }
         }
         Ok(())
@@ -164,11 +171,13 @@ impl Groups {
     ) {
         let Some(member) = self.members.remove(&connection) else { return };
         let Some(id) = member.group else { return };
-        let remaining = match (&mut self.groups[id].phase, member.ticket) {
-            (Phase::Formed(formed), Ticket::Rank(rank)) => {
+        let remaining = match (&mut self.groups[id].phase, member.wanted) {
+            (Phase::Formed(formed), WantedRank::Rank(rank)) => {
                 formed.seats[rank] = None;
                 formed.seated -= 1;
-                let is_harmless = matches!(how, Departure::Left) && formed.round.is_none();
+                let is_harmless = matches!(how, Departure::Left)
+                    && formed.pending.is_none()
+                    && formed.monitor.is_none();
                 let failure = Failure::Departed { rank, process: member.process, how };
                 if !is_harmless {
                     return self.fail(id, failure, connections, budget);
@@ -178,11 +187,13 @@ impl Groups {
                 self.free_name(id);
                 seated
             }
-            (Phase::Forming(lobby), ticket) => {
-                lobby.leave(ticket);
-                lobby.len()
+            (Phase::Forming(forming), wanted) => {
+                forming.leave(wanted);
+                forming.len()
             }
-            (Phase::Formed(_), Ticket::Any(_)) => unreachable!("forming gives every member a rank"),
+            (Phase::Formed(_), WantedRank::Any(_)) => {
+                unreachable!("forming gives every member a rank")
+            }
         };
         if remaining == 0 {
             self.remove(id);
@@ -199,7 +210,7 @@ impl Groups {
         let cost = MEMBER_COST + name.len() + process.host.len() + card.len();
         caller.room.fit(cost, 0).map_err(|_| Failure::TooMuchData)?;
         let id = *self.by_name.entry(name.into()).or_insert_with_key(|name| {
-            self.groups.insert(Group::new(Arc::clone(name), size, caller.now))
+            self.groups.insert(GroupEntry::new(Arc::clone(name), size, caller.now))
         });
         let group = &mut self.groups[id];
         if group.size != size {
@@ -210,11 +221,11 @@ impl Groups {
         {
             return Err(Failure::DuplicateRank { rank, by: self.members[&holder].process.clone() });
         }
-        let Phase::Forming(lobby) = &mut group.phase else { return Err(Failure::Full { size }) };
+        let Phase::Forming(forming) = &mut group.phase else { return Err(Failure::Full { size }) };
 
-        let member = Member {
+        let member = MemberEntry {
             group: Some(id),
-            ticket: lobby.enter(caller.id, rank),
+            wanted: forming.enter(caller.id, rank),
             card: Bytes::copy_from_slice(card),
             process,
             hosts_store,
@@ -225,9 +236,9 @@ impl Groups {
             _charge: self.ledger.charge(cost),
         };
         self.members.insert(caller.id, Box::new(member));
-        group.roll_call.note_arrival();
-        if lobby.len() == size {
-            let seats = lobby.seat();
+        group.attendance_cache.note_arrival();
+        if forming.len() == size {
+            let seats = forming.seat();
             self.form(caller, id, &seats, connections);
         }
         Ok(())
@@ -245,7 +256,7 @@ impl Groups {
         let mut cards = Vec::with_capacity(seats.len());
         for (rank, connection) in seats.iter().enumerate() {
             let Some(member) = self.members.get_mut(connection) else { continue };
-            member.ticket = Ticket::Rank(rank);
+            member.wanted = WantedRank::Rank(rank);
             cards.push(result::count(std::mem::take(&mut member.card), &self.ledger).0);
             seat.spans_hosts |= member.is_remote;
             if member.hosts_store {
@@ -256,30 +267,35 @@ impl Groups {
             return self.fail(id, Failure::TooMuchData, connections, caller.budget);
         }
         for (rank, &connection) in seats.iter().enumerate() {
-            post(connections, connection, &Event::Seated(Seat { rank, ..seat.clone() }));
+            post(connections, connection, &GroupNotice::Seated(Seat { rank, ..seat.clone() }));
         }
-        let finished = RangeSet::new();
         let (seated, seats) = (seats.len(), seats.iter().copied().map(Some).collect());
         let group = &mut self.groups[id];
         group.span.in_scope(|| tracing::debug!("the group has formed"));
-        group.phase =
-            Phase::Formed(Formed { seats, seated, round: None, departure: None, finished });
+        group.phase = Phase::Formed(Formed {
+            seats,
+            seated,
+            pending: None,
+            departure: None,
+            formed_at: caller.now,
+            monitor: None,
+        });
         self.publish(caller, id, &cards, false, connections);
     }
 
     fn give_up(&mut self, caller: &mut Caller<'_>, id: usize, connections: &mut Connections) {
         let (group, member) = (&mut self.groups[id], &self.members[&caller.id]);
-        let is_waiting = match (&group.phase, member.ticket) {
+        let is_waiting = match (&group.phase, member.wanted) {
             // The others may be more patient, unless the store is about to go with this member.
             (Phase::Forming(_), _) if !member.hosts_store => {
                 let attendance = group.encoded_attendance(Purpose::Timeout, &self.ledger, caller);
                 self.depart(caller.id, Departure::Left, connections, caller.budget);
                 return connections
-                    .send(caller.id, Outgoing::Field(Event::BEFORE_TIMED_OUT, attendance));
+                    .send(caller.id, Outgoing::Field(GroupNotice::BEFORE_TIMED_OUT, attendance));
             }
             (Phase::Forming(_), _) => true,
-            (Phase::Formed(Formed { round: Some(round), .. }), Ticket::Rank(rank)) => {
-                round.arrived.contains(&rank)
+            (Phase::Formed(Formed { pending: Some(pending), .. }), WantedRank::Rank(rank)) => {
+                pending.arrived.contains(&rank)
             }
             (Phase::Formed(_), _) => false,
         };
@@ -288,34 +304,6 @@ impl Groups {
             let failure = Failure::TimedOut(group.attendance_at_timeout());
             self.fail(id, failure, connections, caller.budget);
         }
-    }
-
-    fn end_round(
-        &mut self,
-        caller: &mut Caller<'_>,
-        id: usize,
-        ending: Ending,
-        connections: &mut Connections,
-    ) -> Result<(), ProtocolViolation> {
-        let Group { size, phase, .. } = &mut self.groups[id];
-        let (Phase::Formed(Formed { finished, .. }), Ticket::Rank(rank), true) =
-            (phase, self.members[&caller.id].ticket, ending.is_valid())
-        else {
-            return Err(ProtocolViolation::GroupMessage);
-        };
-        let is_over = match ending {
-            Ending::Finished => {
-                finished.insert(rank..rank + 1);
-                finished.gaps(&(0..*size)).next().is_none()
-            }
-            // Work that is done is not begun again just to take in more nodes.
-            Ending::Grown => finished.is_empty(),
-            _ => true,
-        };
-        if is_over {
-            self.fail(id, Failure::Ended(ending), connections, caller.budget);
-        }
-        Ok(())
     }
 
     fn fail(
@@ -331,15 +319,16 @@ impl Groups {
             group.span.in_scope(|| tracing::debug!(%failure, "the group has ended"));
         }
         budget.spend(members.len() * PER_KEY);
-        let message = self.ledger.share(encode(&Event::Failed(failure)));
+        let message = self.ledger.share(encode(&GroupNotice::Failed(failure)));
         for connection in members {
             self.members.entry(connection).and_modify(|m| (m.group, m.upload) = (None, None));
             connections.send(connection, Outgoing::Field(&[], message.clone()));
         }
     }
 
-    fn remove(&mut self, id: usize) -> Group {
+    fn remove(&mut self, id: usize) -> GroupEntry {
         self.free_name(id);
+        self.groups[id].next_timeout().map(|at| self.timers.remove(&(at, id)));
         self.groups.remove(id)
     }
 
@@ -351,7 +340,7 @@ impl Groups {
     }
 }
 
-fn post(connections: &mut Connections, id: ConnectionId, event: &Event) {
+fn post(connections: &mut Connections, id: ConnectionId, event: &GroupNotice) {
     connections.send(id, Outgoing::Field(&[], encode(event).into()));
 }
 

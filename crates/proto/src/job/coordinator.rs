@@ -1,5 +1,6 @@
 //! The coordinator's side of all jobs: which connection belongs to which, and their timers.
 
+mod absences;
 mod job;
 mod nodes;
 mod plan;
@@ -14,7 +15,7 @@ use bytes::Bytes;
 use hashbrown::HashMap;
 
 use self::job::Job;
-use super::message::{Call, Conflict, Event, PastRound};
+use super::message::{Conflict, JobCall, JobNotice, PastRound};
 use crate::status;
 use crate::wire::ProtocolViolation;
 use crate::wire::encode;
@@ -45,11 +46,11 @@ pub struct Coordinator {
 struct Outbox(VecDeque<(Peer, Bytes)>);
 
 impl Outbox {
-    fn send(&mut self, to: Peer, event: &Event) {
+    fn send(&mut self, to: Peer, event: &JobNotice) {
         self.send_all([to], event);
     }
 
-    fn send_all(&mut self, to: impl IntoIterator<Item = Peer>, event: &Event) {
+    fn send_all(&mut self, to: impl IntoIterator<Item = Peer>, event: &JobNotice) {
         let bytes = Bytes::from(encode(event));
         self.0.extend(to.into_iter().map(|peer| (peer, bytes.clone())));
     }
@@ -60,30 +61,30 @@ impl Coordinator {
     pub fn handle_input(
         &mut self,
         peer: Peer,
-        call: Call,
+        call: JobCall,
         has_room: impl Fn(usize) -> bool,
         now: Instant,
     ) -> Result<(), ProtocolViolation> {
         let name = match (&call, self.peers.get(&peer)) {
             _ if !call.is_valid() => return Err(ProtocolViolation::JobMessage),
-            (Call::Enlist(enlistment), Some(name)) if **name != *enlistment.job => {
+            (JobCall::Announce(announcement), Some(name)) if **name != *announcement.job => {
                 return Err(ProtocolViolation::JobMessage);
             }
-            (Call::History(rounds), Some(_))
+            (JobCall::History(rounds), Some(_))
                 if !has_room(rounds.iter().map(PastRound::text_len).sum()) =>
             {
                 return Ok(());
             }
             (_, Some(name)) => Arc::clone(name),
-            (Call::Enlist(enlistment), None) if has_room(Job::cost_of(enlistment)) => {
-                if !self.jobs.contains_key(&*enlistment.job) {
-                    self.put(Box::new(Job::new(enlistment, now)));
+            (JobCall::Announce(announcement), None) if has_room(Job::cost_of(announcement)) => {
+                if !self.jobs.contains_key(&*announcement.job) {
+                    self.put(Box::new(Job::new(announcement, now)));
                 }
-                let name = Arc::clone(self.jobs[&*enlistment.job].name());
+                let name = Arc::clone(self.jobs[&*announcement.job].name());
                 self.peers.entry(peer).or_insert(name).clone()
             }
-            (Call::Enlist(_), None) => {
-                self.outbox.send(peer, &Event::Refused(Conflict::Full));
+            (JobCall::Announce(_), None) => {
+                self.outbox.send(peer, &JobNotice::Refused(Conflict::Full));
                 return Ok(());
             }
             // It has been refused, and is about to read that.
@@ -113,7 +114,7 @@ impl Coordinator {
         }
     }
 
-    /// The next encoded [`Event`] to write.
+    /// The next encoded [`JobNotice`] to write.
     pub fn poll_output(&mut self) -> Option<(Peer, Bytes)> {
         self.outbox.0.pop_front()
     }

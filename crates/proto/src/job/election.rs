@@ -1,6 +1,6 @@
 //! A node's dealings with etcd: who hosts the coordinator, and which rounds may start.
 //!
-//! A job has two keys there. The **seat** has the coordinator's address, under a short lease that
+//! A job has two keys there. The **leader key** has the coordinator's address, under a short lease that
 //! its host renews, and the revision that created it is that host's **term**. The **record** has the
 //! newest round. A coordinator assigns no round before its host has written that to the record, in a
 //! transaction that fails unless the term is still its own. So safety never rests on a clock.
@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use musterpoint_util::after;
 
-use super::message::{Ending, Outcome, Progress, Record, Round, RoundId, Standing};
-use super::{NAME_HOLD, Node, NodeEvent};
+use super::message::{Ending, Obstacle, Outcome, Progress, Record, RoundId, RoundInfo, Standing};
+use super::{NAME_HOLD, Node, NodeAction};
 
 /// etcd grants no shorter lease, with its default election timeout.
 const MIN_TTL: Duration = Duration::from_secs(2);
@@ -24,11 +24,11 @@ const OUTCOME_TTL: Duration = Duration::from_secs(60);
 /// How often a node with no coordinator asks. For each so many members, it waits that much longer.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const MEMBERS_PER_INTERVAL: usize = 256;
-/// Time enough for every node that can reach the coordinator, or the free seat, to do so.
+/// Time enough for every node that can reach the coordinator, or the free leader key, to do so.
 const HEAD_START: Duration = Duration::from_secs(1);
 
 /// etcd's id of a lease.
-pub type Lease = i64;
+pub type LeaseId = i64;
 /// A point in etcd's history.
 pub type Revision = i64;
 
@@ -37,12 +37,12 @@ pub type Revision = i64;
 pub enum Request {
     /// Nothing.
     Read,
-    /// If the seat is free, put an address of this node there, under a new lease with this life.
+    /// If the leader key is free, put an address of this node there, under a new lease with this life.
     Claim(Duration),
     /// Renew those of these leases that still exist.
-    Renew(Vec<Lease>),
+    Renew(Vec<LeaseId>),
     /// Revoke this lease, if it still exists.
-    Revoke(Lease),
+    Revoke(LeaseId),
     /// Replace the record.
     Write(Box<Write>),
 }
@@ -50,14 +50,14 @@ pub enum Request {
 /// A transaction on the record.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Write {
-    /// The term that the seat must have, if that matters.
+    /// The term that the leader must have, if that matters.
     pub term: Option<Revision>,
     /// The revision that the record must have, or `None` if there must be no record.
     pub revision: Option<Revision>,
     /// The new record.
     pub record: Record,
     /// Its lease. If there is none, it gets a new one with the life `ttl`.
-    pub lease: Option<Lease>,
+    pub lease: Option<LeaseId>,
     /// See `lease`.
     pub ttl: Duration,
 }
@@ -66,17 +66,17 @@ pub struct Write {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the module describes them")]
 pub struct View {
-    pub seat: Option<Seat>,
+    pub leader: Option<Leader>,
     pub record: Option<Stored>,
 }
 
 /// Where the coordinator is.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Seat {
+pub struct Leader {
     /// The revision at which it was claimed.
     pub term: Revision,
     /// The lease that it goes with.
-    pub lease: Lease,
+    pub lease: LeaseId,
     /// An endpoint, as text.
     pub address: String,
     /// Whether this node is listening there.
@@ -91,7 +91,7 @@ pub struct Stored {
     /// The revision at which it was last written.
     pub revision: Revision,
     /// The lease that it goes with.
-    pub lease: Lease,
+    pub lease: LeaseId,
 }
 
 /// Stands between a [`Node`] and its driver, and tells the driver where the coordinator is.
@@ -100,13 +100,13 @@ pub struct Election {
     may_host: bool,
     silence: Duration,
     ttl: Duration,
-    seat: Option<Seat>,
-    office: Option<Office>,
+    leader: Option<Leader>,
+    leadership: Option<Leadership>,
     /// The term whose coordinator this node has last had a connection to.
     lost_term: Option<Revision>,
     /// A term whose coordinator is known to be gone, so that its lease need not be waited out.
-    vacated: Option<Revision>,
-    /// Until when this node leaves the seat to others, and after which round it has last done so.
+    dead_term: Option<Revision>,
+    /// Until when this node leaves the election to others, and after which round it has last done so.
     abstention: Option<(Instant, RoundId)>,
     unconfirmed: Option<Assignment>,
     /// Since when this node's run has had no record.
@@ -118,12 +118,12 @@ pub struct Election {
 
 /// What the node keeps while it hosts the coordinator.
 #[derive(Debug)]
-struct Office {
+struct Leadership {
     term: Revision,
     since: Instant,
-    /// When the seat's lease may have run out.
+    /// When the leader's lease may have run out.
     until: Instant,
-    leases: Vec<Lease>,
+    leases: Vec<LeaseId>,
     /// The live record's round, as the coordinator knows it. Only that may be replaced.
     basis: Option<RoundId>,
     proposal: Option<Record>,
@@ -132,11 +132,9 @@ struct Office {
 /// A round that this node joins once etcd has shown it.
 #[derive(Debug)]
 struct Assignment {
-    round: Round,
+    round: RoundInfo,
     rank: usize,
     deadline: Instant,
-    /// How the coordinator has asked for it to end meanwhile.
-    ending: Option<Ending>,
 }
 
 #[derive(Debug)]
@@ -179,10 +177,10 @@ impl Election {
             silence,
             // The next coordinator is then in place before a round notices the loss of the last.
             ttl: Duration::from_secs(silence.min(NAME_HOLD).as_secs() / 2).max(MIN_TTL),
-            seat: None,
-            office: None,
+            leader: None,
+            leadership: None,
             lost_term: None,
-            vacated: None,
+            dead_term: None,
             abstention: None,
             unconfirmed: None,
             unrecorded_since: None,
@@ -192,23 +190,23 @@ impl Election {
         }
     }
 
-    /// The life of the seat's lease, and so the longest that a request is worth waiting for.
+    /// The life of the leader's lease, and so the longest that a request is worth waiting for.
     pub fn ttl(&self) -> Duration {
         self.ttl
     }
 
-    /// The coordinator to use, and to run if the seat is this node's own.
+    /// The coordinator to use, and to run if this node is the leader.
     ///
     /// Whenever this changes, the node has been told that its connection is lost.
-    pub fn seat(&self) -> Option<&Seat> {
-        self.seat.as_ref()
+    pub fn leader(&self) -> Option<&Leader> {
+        self.leader.as_ref()
     }
 
     /// The next request to send. There is one at a time.
     pub fn poll_request(&mut self, node: &Node, now: Instant) -> Option<Request> {
-        let look = match &self.office {
+        let look = match &self.leadership {
             _ if self.next_look(node).is_none_or(|at| now < at) => None,
-            Some(office) => Some(Request::Renew(office.leases.clone())),
+            Some(leadership) => Some(Request::Renew(leadership.leases.clone())),
             None => Some(Request::Read),
         };
         let request = self.follow_up.take().or(look)?;
@@ -223,18 +221,21 @@ impl Election {
         else {
             return self.next_look = now;
         };
-        self.check_office(view, is_alone, node, now);
+        self.check_leadership(view, is_alone, node, now);
         self.confirm(view, node, now);
         node.learn(view.record());
         let is_recorded = self.check_record(view, node, now);
-        let seat = view.seat.as_ref().filter(|seat| is_recorded && Some(seat.term) != self.vacated);
-        self.follow(seat, view, &pending, node, now);
+        let leader = view
+            .leader
+            .as_ref()
+            .filter(|leader| is_recorded && Some(leader.term) != self.dead_term);
+        self.follow(leader, view, &pending, node, now);
         if !node.is_connected() {
-            node.introduce(view.record(), self.office.is_some(), now);
+            node.introduce(view.record(), self.leadership.is_some(), now);
         }
 
         let members = view.record().map_or(0, |record| record.members.len());
-        let interval = match self.office {
+        let interval = match self.leadership {
             Some(_) => self.ttl / RENEWALS_PER_TTL,
             None => POLL_INTERVAL * (1 + members / MEMBERS_PER_INTERVAL) as u32,
         };
@@ -247,37 +248,35 @@ impl Election {
         (self.pending, self.next_look) = (None, now + POLL_INTERVAL);
     }
 
-    /// The connection to the seat's coordinator is lost.
-    pub fn connection_lost(&mut self, node: &mut Node, now: Instant) {
-        self.lost_term = self.seat.as_ref().map(|seat| seat.term);
+    /// The connection to the leader is lost. `is_closed` means that the other end has closed it.
+    pub fn connection_lost(&mut self, is_closed: bool, node: &mut Node, now: Instant) {
+        node.disconnected(is_closed, now);
+        self.lost_term = self.leader.as_ref().map(|leader| leader.term);
         self.let_go(node, now);
     }
 
-    /// The seat's coordinator could not be reached. `is_refused` means that its port is closed.
+    /// The leader could not be reached. `is_refused` means that its port is closed.
     pub fn dial_failed(&mut self, is_refused: bool, node: &mut Node, now: Instant) {
         // A firewall can refuse too, so this counts only where a connection has worked before.
-        let term = self.seat.as_ref().map(|seat| seat.term);
+        let term = self.leader.as_ref().map(|leader| leader.term);
         if is_refused && term.is_some() && term == self.lost_term {
-            (self.vacated, self.next_look) = (term, now);
+            (self.dead_term, self.next_look) = (term, now);
         }
         self.let_go(node, now);
     }
 
     /// Takes the place of [`Node::poll_output`].
-    pub fn poll_output(&mut self, node: &mut Node, now: Instant) -> Option<NodeEvent> {
+    pub fn poll_output(&mut self, node: &mut Node, now: Instant) -> Option<NodeAction> {
         loop {
             match node.poll_output()? {
-                NodeEvent::Commit(record) => {
-                    self.office
+                NodeAction::Commit(record) => {
+                    self.leadership
                         .iter_mut()
-                        .for_each(|office| office.proposal = Some(record.clone()));
+                        .for_each(|leadership| leadership.proposal = Some(record.clone()));
                 }
-                NodeEvent::Confirm(round, rank) => {
+                NodeAction::Confirm(round, rank) => {
                     let deadline = after(now, self.silence);
-                    self.unconfirmed = Some(Assignment { round, rank, deadline, ending: None });
-                }
-                NodeEvent::End(ending) if let Some(held) = &mut self.unconfirmed => {
-                    held.ending = Some(ending)
+                    self.unconfirmed = Some(Assignment { round, rank, deadline });
                 }
                 other => return Some(other),
             }
@@ -287,7 +286,7 @@ impl Election {
 
     /// When to call [`handle_timeout`](Self::handle_timeout), and then [`poll_request`](Self::poll_request).
     pub fn next_timeout(&self, node: &Node) -> Option<Instant> {
-        let lapse = self.office.as_ref().map(|office| office.until);
+        let lapse = self.leadership.as_ref().map(|leadership| leadership.until);
         let unconfirmed = self.unconfirmed.as_ref().map(|held| held.deadline);
         [self.next_look(node), lapse, unconfirmed].into_iter().flatten().min()
     }
@@ -295,18 +294,18 @@ impl Election {
     /// Acts on the time.
     pub fn handle_timeout(&mut self, node: &mut Node, now: Instant) {
         // Others may be electing another, and the nodes that are connected here would never know.
-        if self.office.as_ref().is_some_and(|office| now >= office.until) {
+        if self.leadership.as_ref().is_some_and(|leadership| now >= leadership.until) {
             self.let_go(node, now);
         }
         if self.unconfirmed.take_if(|held| now >= held.deadline).is_some() {
             // Until etcd answers again, this node is kept out of the next rounds too.
             self.let_go(node, now);
-            node.ended(Ending::NotFormed("a member has no answer from etcd".into()), now);
+            node.not_joined(Ending::NotFormed(Obstacle::EtcdSilent), now);
         }
     }
 
     /// For a node that has ended: the next request that leaves etcd in order, given the last answer.
-    pub fn farewell(&self, view: &View, node: &Node) -> Option<Request> {
+    pub fn cleanup(&self, view: &View, node: &Node) -> Option<Request> {
         let own = view.record().filter(|record| Some(&record.round) == node.standing().round());
         let update = own.and_then(|record| {
             let progress = match (&record.progress, node.job_outcome(), node.standing()) {
@@ -321,43 +320,45 @@ impl Election {
             };
             Some(view.write(Record { progress, ..record.clone() }, None))
         });
-        let seat = view.seat.as_ref().filter(|s| s.is_own || Some(s.term) == self.vacated);
-        update.or(seat.map(|seat| Request::Revoke(seat.lease)))
+        let leader = view.leader.as_ref().filter(|s| s.is_own || Some(s.term) == self.dead_term);
+        update.or(leader.map(|leader| Request::Revoke(leader.lease)))
     }
 
     /// A node that is connected to another's coordinator has no business with etcd.
     fn next_look(&self, node: &Node) -> Option<Instant> {
         let has_business =
-            self.office.is_some() || self.unconfirmed.is_some() || !node.is_connected();
+            self.leadership.is_some() || self.unconfirmed.is_some() || !node.is_connected();
         (has_business && self.pending.is_none()).then_some(self.next_look)
     }
 
-    fn check_office(&mut self, view: &View, is_alone: bool, node: &mut Node, now: Instant) {
-        let Some(office) = &mut self.office else { return };
-        if let Some(record) = office.proposal.take_if(|own| view.live_round() == Some(own.round.id))
+    fn check_leadership(&mut self, view: &View, is_alone: bool, node: &mut Node, now: Instant) {
+        let Some(leadership) = &mut self.leadership else { return };
+        if let Some(record) = leadership
+            .proposal
+            .take_if(|own| own.is_live() && view.live_round() == Some(own.round.id))
         {
-            office.basis = Some(record.round.id);
+            leadership.basis = Some(record.round.id);
             node.committed(record.round.id);
         }
         // If it is this host that the others cannot reach, they need a coordinator of their own.
         let stranded = node.stranded_after().filter(|&round| {
             let has_abstained = self.abstention.is_some_and(|(_, after)| after == round);
-            is_alone && now >= office.since + HEAD_START && !has_abstained
+            is_alone && now >= leadership.since + HEAD_START && !has_abstained
         });
         if let Some(round) = stranded {
             self.abstention = Some((now + HEAD_START, round));
         }
-        if stranded.is_some() || view.live_round() != office.basis {
+        if stranded.is_some() || view.live_round() != leadership.basis {
             self.let_go(node, now);
         }
     }
 
     fn confirm(&mut self, view: &View, node: &mut Node, now: Instant) {
         match self.unconfirmed.take() {
-            Some(Assignment { round, rank, ending, .. }) if view.live_round() == Some(round.id) => {
-                node.confirmed(round, rank, ending);
+            Some(Assignment { round, rank, .. }) if view.live_round() == Some(round.id) => {
+                node.confirmed(round, rank);
             }
-            Some(_) => node.ended(Ending::NotFormed("etcd has another round".into()), now),
+            Some(_) => node.not_joined(Ending::NotFormed(Obstacle::EtcdDisagrees), now),
             None => {}
         }
     }
@@ -376,20 +377,20 @@ impl Election {
 
     fn follow(
         &mut self,
-        seat: Option<&Seat>,
+        leader: Option<&Leader>,
         view: &View,
         pending: &Pending,
         node: &mut Node,
         now: Instant,
     ) {
-        if self.seat.as_ref() != seat {
+        if self.leader.as_ref() != leader {
             self.let_go(node, now);
-            self.seat = seat.cloned();
+            self.leader = leader.cloned();
         }
-        let Some(seat) = seat.filter(|seat| seat.is_own) else { return };
+        let Some(leader) = leader.filter(|leader| leader.is_own) else { return };
         let until = pending.sent + self.ttl;
-        let office = self.office.get_or_insert_with(|| Office {
-            term: seat.term,
+        let leadership = self.leadership.get_or_insert_with(|| Leadership {
+            term: leader.term,
             since: now,
             until,
             leases: Vec::new(),
@@ -397,26 +398,28 @@ impl Election {
             proposal: None,
         });
         if pending.is_renewal {
-            office.until = until;
+            leadership.until = until;
         }
         // Newcomers let the record of a run that has died expire.
-        let is_of_run = round_of(node).is_some() && office.basis.is_some();
+        let is_of_run = round_of(node).is_some() && leadership.basis.is_some();
         let record_lease = view.record.as_ref().filter(|_| is_of_run).map(|stored| stored.lease);
-        office.leases = [seat.lease].into_iter().chain(record_lease).collect();
+        leadership.leases = [leader.lease].into_iter().chain(record_lease).collect();
     }
 
     fn decide(&self, view: &View, is_recorded: bool, node: &Node, now: Instant) -> Option<Request> {
         let may_claim = self.may_host && self.abstention.is_none_or(|(until, _)| now >= until);
-        match (&view.seat, &self.office, node.running_round()) {
-            (Some(seat), ..) if Some(seat.term) == self.vacated => {
-                Some(Request::Revoke(seat.lease))
+        match (&view.leader, &self.leadership, node.running_round()) {
+            (Some(leader), ..) if Some(leader.term) == self.dead_term => {
+                Some(Request::Revoke(leader.lease))
             }
             (_, _, Some(round)) if view.record.is_none() => {
                 let record =
                     Record { round: round.clone(), members: Vec::new(), progress: Progress::Begun };
                 Some(view.write(record, None))
             }
-            (_, Some(office), _) => Some(view.write(office.proposal.clone()?, Some(office.term))),
+            (_, Some(leadership), _) => {
+                Some(view.write(leadership.proposal.clone()?, Some(leadership.term)))
+            }
             (None, ..) if may_claim && is_recorded => Some(Request::Claim(self.ttl)),
             _ => None,
         }
@@ -424,12 +427,12 @@ impl Election {
 
     /// Gives up the coordinator, until an answer from etcd names one again.
     fn let_go(&mut self, node: &mut Node, now: Instant) {
-        if let Some(office) = self.office.take() {
-            (self.vacated, self.next_look) = (Some(office.term), now);
+        if let Some(leadership) = self.leadership.take() {
+            (self.dead_term, self.next_look) = (Some(leadership.term), now);
         }
-        self.seat = None;
+        self.leader = None;
         if node.is_connected() {
-            node.disconnected(now);
+            node.disconnected(false, now);
         }
     }
 }

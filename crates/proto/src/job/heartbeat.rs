@@ -35,11 +35,6 @@ impl Heartbeat {
         self.last_heard = now;
     }
 
-    /// Whether this side has let the silence pass without a beat, so that the store has given it up.
-    pub fn has_lapsed(&self, now: Instant) -> bool {
-        now >= after(self.next_beat, self.silence - self.silence / BEATS_PER_SILENCE)
-    }
-
     /// When to call [`handle_timeout`](Self::handle_timeout).
     pub fn next_timeout(&self) -> Instant {
         self.next_beat.min(after(self.last_heard, self.silence))

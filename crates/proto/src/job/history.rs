@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
 use super::message::{
-    Ending, MAX_PAST_ROUNDS, MAX_PAST_TEXT_LEN, PastEnd, PastRound, Round, RoundId,
+    Ending, MAX_PAST_ROUNDS, MAX_PAST_TEXT_LEN, PastEnd, PastRound, RoundId, RoundInfo,
 };
 use crate::status::{self};
 use crate::text::{self, shown};
@@ -40,7 +40,11 @@ impl History {
         age.saturating_add(now.saturating_duration_since(self.as_of))
     }
 
-    pub(super) fn begin(&mut self, &Round { id, size, restarts, .. }: &Round, now: Instant) {
+    pub(super) fn begin(
+        &mut self,
+        &RoundInfo { id, size, restarts, .. }: &RoundInfo,
+        now: Instant,
+    ) {
         self.merge([PastRound { id, size, restarts, age: Duration::ZERO, end: None }], now);
         self.new_rounds[0] += 1;
     }

@@ -1,22 +1,24 @@
 //! The messages between a job's nodes and their coordinator, in postcard's encoding.
 
+mod ending;
 mod past;
 mod record;
 mod roster;
+mod round;
 
 use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use bytes::Bytes;
-use musterpoint_util::Printable;
 use serde::{Deserialize, Serialize};
 
+pub use self::ending::{Conflict, Ending, Obstacle, Outcome};
 pub use self::past::{MAX_PAST_ROUNDS, MAX_PAST_TEXT_LEN, PastEnd, PastRound};
 pub use self::record::{Progress, Record};
 pub use self::roster::Roster;
 pub(crate) use self::roster::Stage;
-use crate::wire::{Departure, MAX_TEXT_LEN, Process, encode};
+pub use self::round::{RoundCall, RoundNotice};
+use crate::wire::{MAX_TEXT_LEN, Process, encode};
 use crate::wire::{op, put_field};
 
 /// The most nodes that a job can have, spares included. Forming a round sorts them in one step.
@@ -28,12 +30,12 @@ pub const MAX_DATA_LEN: usize = 16 << 10;
 
 /// From a node to the coordinator.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Call {
+pub enum JobCall {
     /// All that a coordinator has to know of this node. It is sent again when that changes.
-    Enlist(Box<Enlistment>),
+    Announce(Box<Announcement>),
     /// The node is going for good.
-    Leave(Standing),
-    /// The answer to [`Event::Lead`]: where the next round's store listens.
+    Leave(NodeReport),
+    /// The answer to [`JobNotice::Lead`]: where the next round's store listens.
     Hosting {
         /// An endpoint, as text.
         address: String,
@@ -45,13 +47,15 @@ pub enum Call {
     /// Whether a spare could reach the lead of this round.
     Probed(RoundId, Reach),
     /// Asks for a [`Roster`].
-    RollCall,
-    /// The answer to [`Event::Ping`].
+    AskRoster,
+    /// The answer to [`JobNotice::Ping`].
     Pong,
-    /// What an earlier coordinator has given this node to keep. It follows the first enlistment.
+    /// What an earlier coordinator has given this node to keep. It follows the first announcement.
     History(Vec<PastRound>),
-    /// The answer to [`Event::Commit`], once etcd has that round.
+    /// The answer to [`JobNotice::Commit`], once etcd has that round.
     Committed(RoundId),
+    /// Asks for more time to stop the workers of a round that is over.
+    Extend,
 }
 
 /// What has come of dialing a round's store.
@@ -65,7 +69,7 @@ pub enum Reach {
     Refused,
 }
 
-impl Call {
+impl JobCall {
     /// The whole JOB request.
     pub fn to_request(&self) -> Vec<u8> {
         let mut request = vec![op::JOB];
@@ -75,39 +79,43 @@ impl Call {
 
     pub(crate) fn is_valid(&self) -> bool {
         match self {
-            Self::Enlist(enlistment) => enlistment.is_valid(),
-            Self::Leave(standing) => standing.is_valid(),
+            Self::Announce(announcement) => announcement.is_valid(),
+            Self::Leave(report) => report.standing.is_valid(),
             Self::Hosting { address, .. } => address.len() <= MAX_TEXT_LEN,
             Self::History(rounds) => PastRound::are_valid(rounds),
-            Self::Probed(..) | Self::RollCall | Self::Pong | Self::Committed(_) => true,
+            Self::Probed(..) | Self::AskRoster | Self::Pong | Self::Extend | Self::Committed(_) => {
+                true
+            }
         }
     }
 }
 
 /// From the coordinator to a node.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Event {
-    /// Open a fresh store, and answer with [`Call::Hosting`].
+pub enum JobNotice {
+    /// Open a fresh store, and answer with [`JobCall::Hosting`].
     Lead {
         /// Where the round's nodes on other hosts reach the coordinator, if it has such nodes.
         coordinator: Option<IpAddr>,
     },
     /// Join this round with this rank.
-    Assigned(Round, usize),
+    Assigned(RoundInfo, usize),
     /// This round runs without the node.
     Standby {
         /// The round.
-        round: Round,
+        round: RoundInfo,
         /// Whether the coordinator hears from any of its members.
         is_in_touch: bool,
         /// Whether the node is to find out if it can reach the lead.
         probe: bool,
+        /// Whether the round's only member hosts this coordinator.
+        is_hosted_by_round: bool,
     },
     /// No round is running, and the next is being gathered.
     Gathering,
     /// To a lead: end this round, since more nodes can join.
     Grow(RoundId),
-    /// The answer to [`Call::RollCall`].
+    /// The answer to [`JobCall::AskRoster`].
     Roster(Roster),
     /// A newcomer is in conflict with this node, and is refused if the node answers.
     Ping,
@@ -119,13 +127,18 @@ pub enum Event {
     History(Vec<PastRound>),
     /// To a member: end this round, since another goes on in its place.
     Displaced(RoundId),
-    /// To the node that etcd has elected: write this there, and answer with [`Call::Committed`].
+    /// To the node that etcd has elected: write this there, and answer with [`JobCall::Committed`].
     Commit(Record),
+    /// The answer to [`JobCall::Extend`]: for this long after that was sent, no round starts unless
+    /// the node is back.
+    Extended(Duration),
+    /// To the members that are back from a round that has ended in silence: the ending that counts.
+    Settled(RoundId, Ending),
 }
 
 /// What a node says of itself.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Enlistment {
+pub struct Announcement {
     /// The job's name.
     pub job: String,
     /// How many nodes a round has.
@@ -148,12 +161,54 @@ pub struct Enlistment {
     pub rank: Option<usize>,
     /// The address at which it has reached the coordinator.
     pub coordinator: IpAddr,
-    /// Where it stands.
-    pub standing: Standing,
-    /// For how long it has been working in that round, if it still is.
-    pub running_for: Option<Duration>,
+    /// Whether it runs workers on the round's lease, so that the next round has to wait for that.
+    pub has_workers: bool,
+    /// What it knows of its newest round.
+    pub report: NodeReport,
     /// What it has from etcd, if it has found the coordinator there.
     pub introduction: Option<Introduction>,
+}
+
+/// What a node knows of its newest round.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeReport {
+    /// Its part in that round.
+    pub standing: Standing,
+    /// For how long it has been working there, if it still is.
+    pub running_for: Option<Duration>,
+    /// Once it is back, the most that is left of any member's lease.
+    pub leases_left: Duration,
+    /// Whether the round can have succeeded.
+    pub success: Success,
+    /// Whether it is back, but cannot take a seat yet.
+    pub stays_out: bool,
+    /// Whether, as a spare, it has seen the round's only member die with the coordinator.
+    pub saw_member_die: bool,
+}
+
+impl From<Standing> for NodeReport {
+    /// A report that rules nothing out.
+    fn from(standing: Standing) -> Self {
+        Self {
+            leases_left: standing.round().map_or(Duration::ZERO, |round| round.silence),
+            standing,
+            running_for: None,
+            success: Success::Possible,
+            stays_out: false,
+            saw_member_die: false,
+        }
+    }
+}
+
+/// What one member knows of whether its round has succeeded.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Success {
+    /// It has not: this member has not finished, or the store has ended the round otherwise.
+    No,
+    /// This member has finished, and the others may have.
+    Possible,
+    /// Every member knows that all have finished, so none will ask for another round.
+    Confirmed,
 }
 
 /// What a node has read in etcd before it connected.
@@ -165,14 +220,14 @@ pub struct Introduction {
     pub recorded: Standing,
 }
 
-impl Enlistment {
+impl Announcement {
     fn is_valid(&self) -> bool {
         let NodeCount { min, max } = self.nodes;
         self.job.len().max(self.process.host.len()) <= MAX_TEXT_LEN
             && (1..=max).contains(&min)
             && max <= MAX_NODES
             && self.rank.is_none_or(|rank| min < max || rank < max)
-            && self.standing.is_valid()
+            && self.report.standing.is_valid()
             && self.introduction.as_ref().is_none_or(|told| told.recorded.is_valid())
     }
 }
@@ -198,16 +253,16 @@ pub enum Standing {
     /// It knows of none.
     New,
     /// It was left out.
-    Spare(Round),
+    Spare(RoundInfo),
     /// It has this rank, and is joining, working or stopping.
-    Member(Round, usize),
+    Member(RoundInfo, usize),
     /// It had this rank, has seen the round end so, and is ready for the next.
-    Back(Round, usize, Ending),
+    Back(RoundInfo, usize, Ending),
 }
 
 impl Standing {
     /// The round.
-    pub fn round(&self) -> Option<&Round> {
+    pub fn round(&self) -> Option<&RoundInfo> {
         match self {
             Self::New => None,
             Self::Spare(round) | Self::Member(round, _) | Self::Back(round, ..) => Some(round),
@@ -215,7 +270,7 @@ impl Standing {
     }
 
     /// That round, if the node has a rank in it.
-    pub(crate) fn membership(&self) -> Option<&Round> {
+    pub(crate) fn membership(&self) -> Option<&RoundInfo> {
         self.rank().and(self.round())
     }
 
@@ -231,7 +286,7 @@ impl Standing {
         self.round().is_none_or(|round| {
             self.rank().unwrap_or(0) < round.size
                 && round.size <= MAX_NODES
-                && round.address.len() <= MAX_TEXT_LEN
+                && round.address.len().max(round.lead.host.len()) <= MAX_TEXT_LEN
         }) && !matches!(self, Self::Back(.., ending) if !ending.is_valid())
     }
 }
@@ -249,22 +304,26 @@ pub struct RoundId {
 
 /// What all nodes know of a round.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Round {
+pub struct RoundInfo {
     /// Which round it is.
     pub id: RoundId,
+    /// The member with rank 0.
+    pub lead: Process,
     /// How many members it has.
     pub size: usize,
     /// How many failures there were before it.
     pub restarts: u32,
     /// The most that there may be.
     pub max_restarts: u32,
+    /// How long its lease lasts.
+    pub silence: Duration,
     /// Where its store listens.
     pub address: String,
     /// Whether other hosts cannot reach that.
     pub is_loopback: bool,
 }
 
-impl Round {
+impl RoundInfo {
     /// The outcome of the job, if `ending` leaves nothing to follow this round.
     pub fn outcome(&self, ending: &Ending) -> Option<Outcome> {
         match ending {
@@ -275,101 +334,4 @@ impl Round {
             _ => None,
         }
     }
-}
-
-/// Why a round is over.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages say it")]
-pub enum Ending {
-    #[error("every node has finished")]
-    Finished,
-    #[error("more nodes have come")]
-    Grown,
-    #[error("node {rank} ({process}) failed: {}", Printable(reason.as_bytes()))]
-    Failed { rank: usize, process: Process, reason: String, data: Bytes },
-    #[error("node {rank} ({process}) {}", describe(how))]
-    Lost { rank: usize, process: Process, how: Departure },
-    /// Its group has failed in some other way, as when a collective timed out.
-    #[error("{}", Printable(.0.as_bytes()))]
-    Broken(String),
-    /// Not all of its members came to its store, so none began to work.
-    #[error("the round did not form: {}", Printable(.0.as_bytes()))]
-    NotFormed(String),
-    /// The node that says so is one that did not come.
-    #[error("cannot reach the round's lead: {}", Printable(.0.as_bytes()))]
-    Unreachable(String),
-    #[error("another round of the job goes on in its place")]
-    Displaced,
-}
-
-fn describe(how: &Departure) -> String {
-    match how {
-        Departure::Left => "has left the job".into(),
-        Departure::Disconnected => "exited, was killed or dropped the round".into(),
-        Departure::Silent => "fell silent: it is frozen or down, or the link to it is cut".into(),
-        Departure::Aborted(_) => how.to_string(),
-    }
-}
-
-impl Ending {
-    /// Whether it uses up a restart.
-    pub fn is_failure(&self) -> bool {
-        matches!(self, Self::Failed { .. } | Self::Lost { .. } | Self::Broken(_))
-    }
-
-    /// The node at fault.
-    pub fn rank(&self) -> Option<usize> {
-        if let Self::Failed { rank, .. } | Self::Lost { rank, .. } = *self {
-            Some(rank)
-        } else {
-            None
-        }
-    }
-
-    /// The length of its text and data.
-    pub(crate) fn len(&self) -> usize {
-        match self {
-            Self::Finished | Self::Grown | Self::Displaced => 0,
-            Self::Failed { process, reason, data, .. } => {
-                process.host.len() + reason.len() + data.len()
-            }
-            Self::Lost { process, how, .. } => process.host.len() + how.to_string().len(),
-            Self::Broken(text) | Self::NotFormed(text) | Self::Unreachable(text) => text.len(),
-        }
-    }
-
-    pub(crate) fn is_valid(&self) -> bool {
-        self.len() <= MAX_DATA_LEN + MAX_REASON_LEN + MAX_TEXT_LEN
-    }
-}
-
-/// How a run of a job has ended.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages say it")]
-pub enum Outcome {
-    #[error("every node has finished")]
-    Succeeded,
-    #[error("{0}; no restart is left")]
-    Failed(Ending),
-    #[error("another run of the job has taken this one's place")]
-    Superseded,
-    #[error(
-        "this node cannot learn the outcome: etcd has no record of its run, which has ended \
-         or has been out of touch for too long"
-    )]
-    Forgotten,
-}
-
-/// Why a node is not let in.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages say it")]
-pub enum Conflict {
-    #[error("this node ({own}) states node rank {rank}, and so does another ({other})")]
-    Rank { rank: usize, own: Process, other: Process },
-    #[error(
-        "this node ({own}) says that the job has {claimed} nodes, but another ({other}) says {actual}"
-    )]
-    NodeCount { claimed: NodeCount, actual: NodeCount, own: Process, other: Process },
-    #[error("the coordinator has reached its memory limit, or the job has {MAX_NODES} nodes")]
-    Full,
 }

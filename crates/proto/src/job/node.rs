@@ -1,6 +1,8 @@
 //! A node's side of a job: what it tells the coordinator, and when it gives up.
 
 mod etcd;
+mod membership;
+mod round;
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -8,22 +10,24 @@ use std::time::{Duration, Instant};
 
 use musterpoint_util::after;
 
+use self::membership::Membership;
+pub use self::membership::RoundBreak;
+use self::round::Extension;
+use super::Lease;
 use super::history::History;
 use super::message::{
-    Call, Conflict, Ending, Enlistment, Event, Introduction, MAX_NODES, NodeCount, Outcome,
-    PastRound, Reach, Record, Roster, Round, RoundId, Standing,
+    Announcement, Conflict, Ending, Introduction, JobCall, JobNotice, MAX_NODES, NodeCount,
+    NodeReport, Outcome, PastRound, Reach, Record, Roster, RoundId, RoundInfo, Standing, Success,
 };
-use crate::group::member::GRACE;
-use crate::wire::ProtocolViolation;
-use crate::wire::{Departure, Process};
+use crate::wire::{GRACE, Process, ProtocolViolation};
 
-/// The first roll call waits this long, so that a round which forms at once is not reported on.
-const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(1);
+/// The first request for a roster waits this long, so that a round which forms at once is not reported on.
+const ROSTER_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a node is told when it starts.
 #[derive(Debug, Clone)]
-#[expect(missing_docs, reason = "`Enlistment` and `JobBuilder` describe them")]
+#[expect(missing_docs, reason = "`Announcement` and `JobBuilder` describe them")]
 pub struct Settings {
     pub job: String,
     pub nodes: NodeCount,
@@ -36,23 +40,28 @@ pub struct Settings {
     pub process: Process,
     pub rank: Option<usize>,
     pub reports_progress: bool,
+    pub has_workers: bool,
 }
 
 /// What a [`Node`] needs of its driver. Each of the last three ends it.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum NodeEvent {
-    /// Open a fresh store, and call [`Node::hosting`]. See [`Event::Lead`] for the address.
+pub enum NodeAction {
+    /// Open a fresh store, and call [`Node::hosting`]. See [`JobNotice::Lead`] for the address.
     Host(Option<IpAddr>),
-    /// Join this round with this rank. Call [`Node::formed`] or [`Node::ended`].
-    Join(Round, usize),
+    /// Join this round with this rank. JobCall [`Node::formed`] or [`Node::not_joined`].
+    Join(RoundInfo, usize),
     /// Try to reach this round's store, and call [`Node::probed`].
-    Probe(Round),
-    /// Ask the round's store to end it so.
-    End(Ending),
+    Probe(RoundInfo),
+    /// The workers may run on this lease. None may before the first of a round.
+    Lease(Lease),
+    /// The round is over. Close its connection, and call [`Node::ready`] when its work has stopped.
+    Ended(Ending),
+    /// The coordinator has settled on this ending for the last round.
+    Settled(Ending),
     /// Write this round to etcd. An [`Election`](super::Election) takes this event and the next.
     Commit(Record),
     /// Join this round with this rank, if etcd answers and has it.
-    Confirm(Round, usize),
+    Confirm(RoundInfo, usize),
     /// Who has come so far.
     Progress(Roster),
     /// No round has formed in time. There is a roster if a coordinator has ever sent one.
@@ -70,8 +79,14 @@ pub struct Node {
     standing: Standing,
     /// How the round has ended, until this node is ready for the next.
     ending: Option<Ending>,
-    /// Since when it has been working in its round, until that ends.
-    running_since: Option<Instant>,
+    /// How the coordinator has asked for the round to end, while this node was still joining it.
+    asked_ending: Option<Ending>,
+    /// Its part in the round of its standing, if that has formed.
+    membership: Option<Membership>,
+    extension: Extension,
+    stays_out: bool,
+    /// What it knows of a round whose only member hosts the coordinator, while it is a spare.
+    sole_member: Option<SoleMember>,
     history: Option<History>,
     introduction: Option<Introduction>,
     job_outcome: Option<Outcome>,
@@ -83,14 +98,23 @@ pub struct Node {
     deadline: Option<Instant>,
     is_past_deadline: bool,
     roster: Option<Roster>,
-    next_roll_call: Option<Instant>,
-    next_probe: Option<(Round, Instant)>,
-    probing: Option<Round>,
+    next_roster: Option<Instant>,
+    next_probe: Option<(RoundInfo, Instant)>,
+    probing: Option<RoundInfo>,
     /// How many stores it has offered.
     offers: u64,
     is_over: bool,
-    calls: VecDeque<Call>,
-    events: VecDeque<NodeEvent>,
+    calls: VecDeque<JobCall>,
+    events: VecDeque<NodeAction>,
+}
+
+/// Had that member succeeded, its coordinator would have said so before it closed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum SoleMember {
+    Connected,
+    /// The coordinator has closed its connection, and the round's store is being probed.
+    Closed,
+    Dead,
 }
 
 impl Node {
@@ -100,7 +124,11 @@ impl Node {
             settings,
             standing: Standing::New,
             ending: None,
-            running_since: None,
+            asked_ending: None,
+            membership: None,
+            extension: Extension::Unwanted,
+            stays_out: false,
+            sole_member: None,
             history: None,
             introduction: None,
             job_outcome: None,
@@ -109,7 +137,7 @@ impl Node {
             deadline: None,
             is_past_deadline: false,
             roster: None,
-            next_roll_call: None,
+            next_roster: None,
             next_probe: None,
             probing: None,
             offers: 0,
@@ -136,6 +164,14 @@ impl Node {
         self.standing == Standing::New
     }
 
+    /// How it has seen its newest round end, if it was a member and has.
+    pub fn ending(&self) -> Option<&Ending> {
+        match &self.standing {
+            Standing::Back(.., ending) => Some(ending),
+            _ => self.ending.as_ref(),
+        }
+    }
+
     /// Whether it has seen its round end so that no other can follow.
     pub fn is_decided(&self) -> bool {
         self.outcome().is_some()
@@ -153,19 +189,26 @@ impl Node {
         if self.doubts_outcome() {
             self.deadline = Some(after(now, self.settings.timeout));
         }
-        self.enlist(now);
+        self.announce(now);
         if let Some(history) = &self.history {
-            self.send(Call::History(history.rounds(now)));
+            self.send(JobCall::History(history.rounds(now)));
         }
         if !self.is_member() {
-            self.schedule_roll_call(now);
+            self.schedule_roster(now);
         }
+        self.extension.restart(now);
     }
 
-    /// That connection is lost.
-    pub fn disconnected(&mut self, now: Instant) {
-        (self.coordinator, self.next_roll_call, self.next_probe) = (None, None, None);
+    /// That connection is lost. `is_closed` means that the other end has closed it.
+    pub fn disconnected(&mut self, is_closed: bool, now: Instant) {
+        (self.coordinator, self.next_roster, self.next_probe) = (None, None, None);
         self.calls.clear();
+        if self.sole_member.take_if(|sole| *sole == SoleMember::Connected).is_some()
+            && let (Standing::Spare(round), true) = (&self.standing, is_closed)
+        {
+            self.sole_member = Some(SoleMember::Closed);
+            self.events.push_back(NodeAction::Probe(round.clone()));
+        }
         if !self.is_member() {
             self.begin_waiting(now);
             self.end_if_decided(now);
@@ -173,59 +216,80 @@ impl Node {
     }
 
     /// Takes an event from the coordinator.
-    pub fn handle_input(&mut self, event: Event, now: Instant) -> Result<(), ProtocolViolation> {
+    pub fn handle_input(
+        &mut self,
+        event: JobNotice,
+        now: Instant,
+    ) -> Result<(), ProtocolViolation> {
         match event {
-            Event::Ping => self.send(Call::Pong),
-            Event::Over(outcome) => self.conclude(outcome),
-            Event::Grow(id) => self.ask_to_end(id, Ending::Grown),
-            Event::Displaced(id) => self.ask_to_end(id, Ending::Displaced),
-            Event::Commit(record) => self.events.push_back(NodeEvent::Commit(record)),
-            Event::History(rounds) if !PastRound::are_valid(&rounds) => {
+            JobNotice::Ping => self.send(JobCall::Pong),
+            JobNotice::Over(outcome) => {
+                if let (Outcome::Failed(ending), true) = (&outcome, self.is_decided()) {
+                    self.events.push_back(NodeAction::Settled(ending.clone()));
+                }
+                self.conclude(outcome);
+            }
+            JobNotice::Grow(id) => self.ask_to_end(id, Ending::Grown),
+            JobNotice::Displaced(id) => self.ask_to_end(id, Ending::Displaced),
+            JobNotice::Extended(time) => self.take_extension(time, now),
+            JobNotice::Settled(id, ending) => {
+                if matches!(&self.standing, Standing::Back(round, ..) if round.id == id) {
+                    self.events.push_back(NodeAction::Settled(ending));
+                }
+            }
+            JobNotice::Commit(record) => self.events.push_back(NodeAction::Commit(record)),
+            JobNotice::History(rounds) if !PastRound::are_valid(&rounds) => {
                 return Err(ProtocolViolation::JobMessage);
             }
-            Event::History(rounds) => self.history = Some(History::new(rounds, now)),
-            Event::Roster(roster) if !roster.missing.is_ordered_below(MAX_NODES) => {
+            JobNotice::History(rounds) => self.history = Some(History::new(rounds, now)),
+            JobNotice::Roster(roster) if !roster.missing.is_ordered_below(MAX_NODES) => {
                 return Err(ProtocolViolation::JobMessage);
             }
-            // A round needs no coordinator, so a refusal waits until this node enlists again.
+            // A round needs no coordinator, so a refusal waits until this node announces itself again.
             _ if self.is_member() => {}
-            Event::Refused(conflict) => self.finish(NodeEvent::Refused(conflict)),
-            Event::Lead { coordinator } => self.events.push_back(NodeEvent::Host(coordinator)),
-            Event::Assigned(round, rank) if rank >= round.size => {
+            JobNotice::Refused(conflict) => self.finish(NodeAction::Refused(conflict)),
+            JobNotice::Lead { coordinator } => self.events.push_back(NodeAction::Host(coordinator)),
+            JobNotice::Assigned(round, rank) if rank >= round.size => {
                 return Err(ProtocolViolation::JobMessage);
             }
             // It has found the round in etcd first, and has said that it will not come.
-            Event::Assigned(round, _) if self.standing.membership() == Some(&round) => {}
-            Event::Assigned(round, rank) => {
-                (self.next_roll_call, self.next_probe, self.probing) = (None, None, None);
+            JobNotice::Assigned(round, _) if self.standing.membership() == Some(&round) => {}
+            JobNotice::Assigned(round, rank) => {
+                (self.next_roster, self.next_probe, self.probing) = (None, None, None);
                 self.deadline.get_or_insert(after(now, self.settings.timeout));
-                self.standing = Standing::Member(round.clone(), rank);
-                let join =
-                    if self.introduction.is_some() { NodeEvent::Confirm } else { NodeEvent::Join };
+                self.stand(Standing::Member(round.clone(), rank));
+                let join = if self.introduction.is_some() {
+                    NodeAction::Confirm
+                } else {
+                    NodeAction::Join
+                };
                 self.events.push_back(join(round, rank));
             }
-            Event::Standby { round, is_in_touch, probe } => {
+            JobNotice::Standby { round, is_in_touch, probe, is_hosted_by_round } => {
                 self.next_probe = probe.then(|| (round.clone(), now));
                 // A newcomer does not belong to a run that it has never seen alive.
                 if is_in_touch || self.standing != Standing::New {
-                    self.standing = Standing::Spare(round);
+                    self.stand(Standing::Spare(round));
+                }
+                if is_in_touch {
+                    self.sole_member = is_hosted_by_round.then_some(SoleMember::Connected);
                 }
                 match is_in_touch {
                     true => (self.deadline, self.is_past_deadline) = (None, false),
                     false => self.begin_waiting(now),
                 }
             }
-            Event::Gathering => {
-                (self.next_probe, self.probing) = (None, None);
+            JobNotice::Gathering => {
+                (self.next_probe, self.probing, self.sole_member) = (None, None, None);
                 self.begin_waiting(now);
             }
-            Event::Roster(roster) if self.is_past_deadline => {
-                self.finish(NodeEvent::TimedOut(Some(roster)));
+            JobNotice::Roster(roster) if self.is_past_deadline => {
+                self.finish(NodeAction::TimedOut(Some(roster)));
             }
-            Event::Roster(roster) => {
-                self.schedule_roll_call(now);
+            JobNotice::Roster(roster) => {
+                self.schedule_roster(now);
                 if self.roster.as_ref() != Some(&roster) {
-                    self.events.push_back(NodeEvent::Progress(roster.clone()));
+                    self.events.push_back(NodeAction::Progress(roster.clone()));
                 }
                 self.roster = Some(roster);
             }
@@ -233,18 +297,24 @@ impl Node {
         Ok(())
     }
 
-    /// The store for [`NodeEvent::Host`] listens at `address`.
+    /// The store for [`NodeAction::Host`] listens at `address`.
     pub fn hosting(&mut self, address: String, is_loopback: bool) {
         self.offers += 1;
         // As random as the id, and different for each offer.
         let run = self.settings.id ^ self.offers.reverse_bits();
-        self.send(Call::Hosting { address, is_loopback, run });
+        self.send(JobCall::Hosting { address, is_loopback, run });
     }
 
-    /// The answer to [`NodeEvent::Probe`].
+    /// The answer to [`NodeAction::Probe`].
     pub fn probed(&mut self, id: RoundId, reach: Reach, now: Instant) {
+        if self.sole_member.take_if(|sole| *sole == SoleMember::Closed).is_some()
+            && reach == Reach::Refused
+        {
+            self.sole_member = Some(SoleMember::Dead);
+            self.announce(now);
+        }
         let Some(round) = self.probing.take_if(|round| round.id == id) else { return };
-        self.send(Call::Probed(id, reach));
+        self.send(JobCall::Probed(id, reach));
         if self.next_probe.is_none() {
             // A round that is reached may still end with nobody left to say so.
             let is_settled = reach == Reach::Admitted && self.deadline.is_none();
@@ -252,42 +322,27 @@ impl Node {
         }
     }
 
-    /// The round's group has formed.
-    pub fn formed(&mut self, now: Instant) {
-        self.running_since = Some(now);
-        (self.deadline, self.is_past_deadline, self.roster) = (None, false, None);
-    }
-
-    /// The round has ended, or did not form. Unless work has to stop first, this node is ready.
-    pub fn ended(&mut self, ending: Ending, now: Instant) {
-        let is_idle =
-            matches!(ending, Ending::Finished | Ending::NotFormed(_) | Ending::Unreachable(_));
-        (self.ending, self.running_since) = (Some(ending), None);
-        if is_idle {
-            self.ready(now);
-        }
-    }
-
     /// The work of the round that has ended is over, and this node wants the next.
     pub fn ready(&mut self, now: Instant) {
-        if !self.come_back() {
-            return;
+        let has_stayed_out = std::mem::take(&mut self.stays_out);
+        if self.come_back() || has_stayed_out {
+            self.wait_for_next(now);
         }
-        self.begin_waiting(now);
-        self.enlist(now);
-        if matches!(self.standing, Standing::Back(.., Ending::Finished)) {
-            // The outcome is known. The coordinator's word only shows that it knows too.
-            self.deadline = Some(now + GRACE);
-        }
-        if self.coordinator.is_none() {
-            self.end_if_decided(now);
+    }
+
+    /// The round has ended and its work cannot be stopped. The next round goes on without this
+    /// node, which takes no seat until it is [`ready`](Self::ready).
+    pub fn stay_out(&mut self, now: Instant) {
+        if self.come_back() {
+            self.stays_out = true;
+            self.wait_for_next(now);
         }
     }
 
     /// Tells the coordinator that this node is going. Nothing follows.
-    pub fn leave(&mut self) {
+    pub fn leave(&mut self, now: Instant) {
         self.come_back();
-        self.send(Call::Leave(self.standing.clone()));
+        self.send(JobCall::Leave(self.report(now)));
         self.is_over = true;
     }
 
@@ -296,43 +351,53 @@ impl Node {
         // Joining has a short deadline of its own.
         let deadline = self.deadline.filter(|_| !self.is_member());
         let probe = self.next_probe.as_ref().map(|&(_, at)| at);
-        [deadline, self.next_roll_call, probe].into_iter().flatten().min().filter(|_| !self.is_over)
+        [deadline, self.next_roster, probe, self.next_round_timeout()]
+            .into_iter()
+            .flatten()
+            .min()
+            .filter(|_| !self.is_over)
     }
 
     /// Acts on the time. Pass in all input that has arrived first.
     pub fn handle_timeout(&mut self, now: Instant) {
-        if self.next_roll_call.take_if(|at| now >= *at).is_some() {
-            self.send(Call::RollCall);
+        self.handle_round_timeout(now);
+        if self.next_roster.take_if(|at| now >= *at).is_some() {
+            self.send(JobCall::AskRoster);
         }
         if let Some((round, _)) = self.next_probe.take_if(|(_, at)| now >= *at) {
             self.probing = Some(round.clone());
-            self.events.push_back(NodeEvent::Probe(round));
+            self.events.push_back(NodeAction::Probe(round));
         }
         if self.is_member() || self.deadline.is_none_or(|deadline| now < deadline) {
             return;
         }
         self.end_if_decided(now);
         if self.coordinator.is_none() || std::mem::replace(&mut self.is_past_deadline, true) {
-            return self.finish(NodeEvent::TimedOut(self.roster.clone()));
+            return self.finish(NodeAction::TimedOut(self.roster.clone()));
         }
         self.deadline = Some(now + GRACE);
-        self.send(Call::RollCall);
+        self.send(JobCall::AskRoster);
     }
 
     /// The next call to write.
-    pub fn poll_transmit(&mut self) -> Option<Call> {
+    pub fn poll_transmit(&mut self) -> Option<JobCall> {
         self.calls.pop_front()
     }
 
     /// The next thing for the driver to do.
-    pub fn poll_output(&mut self) -> Option<NodeEvent> {
+    pub fn poll_output(&mut self) -> Option<NodeAction> {
         self.events.pop_front()
     }
 
-    fn ask_to_end(&mut self, id: RoundId, ending: Ending) {
-        let is_running = self.is_member() && self.ending.is_none();
-        if is_running && self.standing.round().is_some_and(|round| round.id == id) {
-            self.events.push_back(NodeEvent::End(ending));
+    fn wait_for_next(&mut self, now: Instant) {
+        self.begin_waiting(now);
+        self.announce(now);
+        if self.success() == Success::Confirmed {
+            // The outcome is known. The coordinator's word only shows that it knows too.
+            self.deadline = Some(now + GRACE);
+        }
+        if self.coordinator.is_none() {
+            self.end_if_decided(now);
         }
     }
 
@@ -343,21 +408,22 @@ impl Node {
             return false;
         };
         self.standing = Standing::Back(round.clone(), *rank, ending);
+        self.extension = Extension::Unwanted;
         true
     }
 
     fn begin_waiting(&mut self, now: Instant) {
         self.deadline.get_or_insert(after(now, self.settings.timeout));
-        if self.next_roll_call.is_none() {
-            self.schedule_roll_call(now);
+        if self.next_roster.is_none() {
+            self.schedule_roster(now);
         }
     }
 
-    fn schedule_roll_call(&mut self, now: Instant) {
+    fn schedule_roster(&mut self, now: Instant) {
         let is_wanted = self.settings.reports_progress && self.coordinator.is_some();
         // A spare may wait for weeks, and one report of that is enough.
         let is_news = self.deadline.is_some() || self.roster.is_none();
-        self.next_roll_call = (is_wanted && is_news).then(|| now + ROLL_CALL_INTERVAL);
+        self.next_roster = (is_wanted && is_news).then(|| now + ROSTER_INTERVAL);
     }
 
     /// Ends with what this node has seen itself, if no round could follow that anyway.
@@ -371,29 +437,23 @@ impl Node {
         }
     }
 
-    /// Whether the job would have failed with a silent lead, who may have seen it end otherwise.
+    /// Whether other members may know of another outcome than the one that this node has seen.
     fn doubts_outcome(&self) -> bool {
-        let is_silent =
-            |ending: &_| matches!(ending, Ending::Lost { rank: 0, how: Departure::Silent, .. });
-        self.is_decided()
-            && matches!(&self.standing, Standing::Back(.., ending) if is_silent(ending))
+        let Standing::Back(_, own, ending) = &self.standing else { return false };
+        let was_cut_off = ending.is_silence() && [Some(0), Some(*own)].contains(&ending.rank());
+        self.is_decided() && (was_cut_off || self.success() == Success::Possible)
     }
 
     fn outcome(&self) -> Option<Outcome> {
-        match (&self.standing, &self.ending) {
-            (Standing::Back(round, _, ending), _) | (Standing::Member(round, _), Some(ending)) => {
-                round.outcome(ending)
-            }
-            _ => None,
-        }
+        self.standing.round()?.outcome(self.ending()?)
     }
 
-    fn enlist(&mut self, now: Instant) {
+    fn announce(&mut self, now: Instant) {
         let Some(coordinator) = self.coordinator else { return };
         let Settings {
             job, nodes, max_restarts, settle, silence, grace, id, process, rank, ..
         } = self.settings.clone();
-        self.send(Call::Enlist(Box::new(Enlistment {
+        self.send(JobCall::Announce(Box::new(Announcement {
             job,
             nodes,
             max_restarts,
@@ -405,13 +465,38 @@ impl Node {
             process,
             rank,
             coordinator,
-            standing: self.standing.clone(),
-            running_for: self.running_since.map(|since| now.saturating_duration_since(since)),
+            has_workers: self.settings.has_workers,
+            report: self.report(now),
             introduction: self.introduction.clone(),
         })));
     }
 
-    fn send(&mut self, call: Call) {
+    fn report(&self, now: Instant) -> NodeReport {
+        let running = self.membership.as_ref().filter(|own| !own.has_ended);
+        let leases_end = self.membership.as_ref().map_or(now, |own| own.leases_end);
+        NodeReport {
+            standing: self.standing.clone(),
+            running_for: running.map(|own| now.saturating_duration_since(own.formed_at)),
+            leases_left: leases_end.saturating_duration_since(now),
+            success: self.success(),
+            stays_out: self.stays_out,
+            saw_member_die: self.sole_member == Some(SoleMember::Dead),
+        }
+    }
+
+    fn success(&self) -> Success {
+        self.membership.as_ref().map_or(Success::No, |own| own.success)
+    }
+
+    /// Moves on to a round that this node has had no part in so far.
+    fn stand(&mut self, standing: Standing) {
+        if self.standing != standing {
+            (self.membership, self.asked_ending, self.sole_member) = (None, None, None);
+            self.standing = standing;
+        }
+    }
+
+    fn send(&mut self, call: JobCall) {
         // One of a kind is enough, which bounds the queue for a coordinator that does not read.
         if self.coordinator.is_some() && !self.is_over && !self.calls.contains(&call) {
             self.calls.push_back(call);
@@ -419,11 +504,16 @@ impl Node {
     }
 
     pub(super) fn conclude(&mut self, outcome: Outcome) {
+        // A coordinator that has not heard of the success cannot take it back.
+        let outcome = match self.success() {
+            Success::Confirmed => Outcome::Succeeded,
+            Success::No | Success::Possible => outcome,
+        };
         self.job_outcome.get_or_insert(outcome.clone());
-        self.finish(NodeEvent::Over(outcome));
+        self.finish(NodeAction::Over(outcome));
     }
 
-    fn finish(&mut self, event: NodeEvent) {
+    fn finish(&mut self, event: NodeAction) {
         if !std::mem::replace(&mut self.is_over, true) {
             self.events.push_back(event);
         }

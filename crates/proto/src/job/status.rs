@@ -1,7 +1,9 @@
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use crate::ranks::Ranks;
-use crate::relay::message::Board;
+use crate::relay::message::WorkerStatus;
 use crate::text::shown;
 
 /// A job that this store coordinates, or whose round runs on it.
@@ -12,8 +14,8 @@ use crate::text::shown;
 pub struct Job {
     /// Its name.
     pub name: String,
-    /// `gathering`, `running`, `stopping`, `out of touch`, `succeeded` or `failed`.
-    pub state: String,
+    /// Where it stands.
+    pub state: JobState,
     /// The least number of nodes in a round.
     pub min_nodes: usize,
     /// The most.
@@ -30,6 +32,53 @@ pub struct Job {
     pub workers: Option<Workers>,
 }
 
+/// Where a [`Job`] stands. JSON and messages have the name in lower case, as in `out of touch`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum JobState {
+    /// It waits for enough nodes.
+    Gathering,
+    /// A round is running.
+    Running,
+    /// A round has ended, and its members are stopping their work.
+    Stopping,
+    /// The coordinator hears from no member of a round that may be running.
+    #[serde(rename = "out of touch")]
+    OutOfTouch,
+    /// Its last run has succeeded.
+    Succeeded,
+    /// Its last run has not.
+    Failed,
+}
+
+/// The part that a [`Node`] has. JSON and messages have the name in lower case.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum NodeState {
+    /// It is in the running round.
+    Member,
+    /// A round is running without it.
+    Spare,
+    /// It waits for the next round.
+    Waiting,
+    /// It is stopping the work of a round that has ended.
+    Stopping,
+}
+
+impl fmt::Display for JobState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for NodeState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// One node of a [`Job`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -38,8 +87,8 @@ pub struct Node {
     pub host: String,
     /// Its process id there.
     pub pid: u32,
-    /// `member`, `spare`, `waiting` or `stopping`.
-    pub state: String,
+    /// Its part in the job.
+    pub state: NodeState,
     /// The rank that it has, last had or states.
     pub rank: Option<usize>,
 }
@@ -102,12 +151,12 @@ pub struct Launcher {
 
 impl Job {
     /// What the round's own store knows of a job.
-    pub(crate) fn of_board(name: &str, board: &Board) -> Self {
+    pub(crate) fn of_workers(name: &str, posted: &WorkerStatus) -> Self {
         Self {
             name: shown(name),
-            state: "running".into(),
-            min_nodes: board.nodes.len(),
-            max_nodes: board.nodes.len(),
+            state: JobState::Running,
+            min_nodes: posted.nodes.len(),
+            max_nodes: posted.nodes.len(),
             roster: None,
             nodes: Vec::new(),
             unlisted_nodes: 0,
@@ -134,17 +183,20 @@ impl Job {
 }
 
 impl Workers {
-    pub(crate) fn of_board(board: &Board) -> Self {
-        let Board { round, waiting, missing, finished, failed, stopped, .. } = board.clone();
+    /// `shows_waits` is false where the waits are in the same status already.
+    pub(crate) fn new(posted: &WorkerStatus, shows_waits: bool) -> Self {
+        let WorkerStatus { round, waiting, missing, finished, failed, stopped, .. } =
+            posted.clone();
         let mut next = 0;
-        let launchers = board.nodes.iter().map(|(process, workers)| {
+        let launchers = posted.nodes.iter().map(|(process, workers)| {
             let ranks = next..next + usize::from(*workers);
             next = ranks.end;
             let ranks = Ranks::from_ranges([ranks].into_iter().filter(|ranks| !ranks.is_empty()));
             Launcher { host: shown(&process.host), pid: process.pid, ranks }
         });
-        let report = board.report.iter().map(|line| shown(line)).collect();
-        let (size, launchers) = (board.size(), launchers.collect());
+        let waits = posted.waits.iter().filter(|_| shows_waits);
+        let report = posted.report.iter().chain(waits).map(|line| shown(line)).collect();
+        let (size, launchers) = (posted.size(), launchers.collect());
         Self { round, size, launchers, waiting, missing, finished, failed, stopped, report }
     }
 }

@@ -9,20 +9,20 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use super::message::{Visit, host};
+use super::message::{ClientProcess, host};
 
 /// A script may run a short-lived client in a loop. This is more than the ranks of a large job.
 const MAX_DEPARTURES: usize = 1 << 16;
 
 #[derive(Debug, Default)]
-pub(crate) struct Visits {
+pub(crate) struct ClientProcesses {
     is_kept: bool,
     /// Each with its number of open connections.
-    by_host: HashMap<IpAddr, HashMap<u32, (Visit, usize)>>,
+    by_host: HashMap<IpAddr, HashMap<u32, (ClientProcess, usize)>>,
     departures: VecDeque<(IpAddr, u32)>,
 }
 
-impl Visits {
+impl ClientProcesses {
     pub(crate) fn begin(&mut self) {
         self.is_kept = true;
     }
@@ -30,20 +30,21 @@ impl Visits {
     #[inline]
     pub(crate) fn note_arrival(&mut self, ip: IpAddr, pid: u32) {
         if self.is_kept {
-            let new = (Visit { pid, left_at: None, has_returned: false }, 0);
-            let (visit, open) = self.by_host.entry(host(ip)).or_default().entry(pid).or_insert(new);
-            visit.has_returned |= visit.left_at.take().is_some();
+            let new = (ClientProcess { pid, left_at: None, has_returned: false }, 0);
+            let (process, open) =
+                self.by_host.entry(host(ip)).or_default().entry(pid).or_insert(new);
+            process.has_returned |= process.left_at.take().is_some();
             *open += 1;
         }
     }
 
     #[inline]
     pub(crate) fn note_close(&mut self, ip: IpAddr, pid: u32, now: Duration) {
-        let entry = self.by_host.get_mut(&host(ip)).and_then(|visits| visits.get_mut(&pid));
-        let Some((visit, open @ 1..)) = entry else { return };
+        let entry = self.by_host.get_mut(&host(ip)).and_then(|processes| processes.get_mut(&pid));
+        let Some((process, open @ 1..)) = entry else { return };
         *open -= 1;
         if *open == 0 {
-            visit.left_at = Some(now);
+            process.left_at = Some(now);
             self.departures.push_back((host(ip), pid));
         }
         if self.departures.len() > MAX_DEPARTURES {
@@ -51,18 +52,18 @@ impl Visits {
         }
     }
 
-    pub(crate) fn from(&self, ip: IpAddr) -> Vec<Visit> {
-        let visits = self.by_host.get(&host(ip)).into_iter().flat_map(HashMap::values);
-        visits.map(|&(visit, _)| visit).collect()
+    pub(crate) fn from(&self, ip: IpAddr) -> Vec<ClientProcess> {
+        let processes = self.by_host.get(&host(ip)).into_iter().flat_map(HashMap::values);
+        processes.map(|&(process, _)| process).collect()
     }
 
     fn forget_oldest(&mut self) {
         let Some((ip, pid)) = self.departures.pop_front() else { return };
-        let Some(visits) = self.by_host.get_mut(&ip) else { return };
-        if visits.get(&pid).is_some_and(|&(_, open)| open == 0) {
-            visits.remove(&pid);
+        let Some(processes) = self.by_host.get_mut(&ip) else { return };
+        if processes.get(&pid).is_some_and(|&(_, open)| open == 0) {
+            processes.remove(&pid);
         }
-        if visits.is_empty() {
+        if processes.is_empty() {
             self.by_host.remove(&ip);
         }
     }

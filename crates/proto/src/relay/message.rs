@@ -9,23 +9,23 @@ use crate::ranks::Ranks;
 use crate::wire::{MAX_TEXT_LEN, Process, encode};
 use crate::wire::{op, put_field};
 
-/// The most lines in a board's report.
+/// The most lines of each kind in a [`WorkerStatus`].
 pub const MAX_REPORT_LINES: usize = 64;
 
 /// From a client to the store.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Call<'a> {
+pub enum RelayCall<'a> {
     /// Enters the room of the job with this name. It comes first, and once.
     Open(&'a str, Role),
     /// Passes data on, to whichever of its addressees are there.
     Send(Target, #[serde(with = "serde_bytes")] &'a [u8]),
     /// Replaces what the status shows of the job's workers, for as long as this client stays.
-    Post(Board),
+    Post(WorkerStatus),
     /// Asks which processes have connected from this client's address.
-    Visits,
+    ClientProcesses,
 }
 
-impl Call<'_> {
+impl RelayCall<'_> {
     /// The whole RELAY request.
     pub fn to_request(&self) -> Vec<u8> {
         let mut request = vec![op::RELAY];
@@ -36,19 +36,19 @@ impl Call<'_> {
 
 /// From the store to a client.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Event {
-    /// The answer to [`Call::Open`].
+pub enum RelayNotice {
+    /// The answer to [`RelayCall::Open`].
     Opened,
     /// Data from the client with this number.
     Message(u64, #[serde(with = "serde_bytes")] Vec<u8>),
-    /// The answer to [`Call::Visits`], with the store's time since it started.
-    Visits(Duration, Vec<Visit>),
+    /// The answer to [`RelayCall::ClientProcesses`], with the store's time since it started.
+    ClientProcesses(Duration, Vec<ClientProcess>),
 }
 
 /// What a client is to the others in its room.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
-    /// It gathers what the nodes know. The store keeps visits from the time that one comes.
+    /// A node that also gathers what the others know. From its arrival, the store notes client processes.
     Lead,
     /// A launcher.
     Node,
@@ -63,13 +63,13 @@ pub enum Target {
     Lead,
     /// Each of its nodes.
     Nodes,
-    /// The client that an [`Event::Message`] has come from.
+    /// The client that an [`RelayNotice::Message`] has come from.
     Client(u64),
 }
 
 /// The connections of one process, which has given its id in PING.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Visit {
+pub struct ClientProcess {
     /// That id.
     pub pid: u32,
     /// When the last of them was closed, on the store's clock, unless one is open.
@@ -78,7 +78,7 @@ pub struct Visit {
     pub has_returned: bool,
 }
 
-/// The address under which visits from `ip` count. All of loopback is one, since a name such as
+/// The address under which the clients from `ip` count. All of loopback is one, since a name such as
 /// `localhost` leads one client to 127.0.0.1 and the next to ::1.
 pub fn host(ip: IpAddr) -> IpAddr {
     if ip.is_loopback() { Ipv4Addr::LOCALHOST.into() } else { ip }
@@ -87,7 +87,7 @@ pub fn host(ip: IpAddr) -> IpAddr {
 /// The state of a round's workers. A rank that is in none of the sets is running.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "`status::Workers` describes them")]
-pub struct Board {
+pub struct WorkerStatus {
     pub round: u64,
     /// Each launcher, with its number of workers.
     pub nodes: Vec<(Process, u16)>,
@@ -96,10 +96,12 @@ pub struct Board {
     pub finished: Ranks,
     pub failed: Ranks,
     pub stopped: Ranks,
+    /// Lines on who is missing, and lines on who waits for what in the round's store.
     pub report: Vec<String>,
+    pub waits: Vec<String>,
 }
 
-impl Board {
+impl WorkerStatus {
     pub(crate) fn size(&self) -> usize {
         self.nodes.iter().map(|&(_, workers)| usize::from(workers)).sum()
     }
@@ -109,12 +111,12 @@ impl Board {
     }
 
     pub(crate) fn texts(&self) -> impl Iterator<Item = &String> {
-        self.nodes.iter().map(|(process, _)| &process.host).chain(&self.report)
+        self.nodes.iter().map(|(process, _)| &process.host).chain(&self.report).chain(&self.waits)
     }
 
     pub(crate) fn is_valid(&self) -> bool {
         let size = self.size();
-        self.report.len() <= MAX_REPORT_LINES
+        self.report.len().max(self.waits.len()) <= MAX_REPORT_LINES
             && self.texts().all(|text| text.len() <= MAX_TEXT_LEN)
             && self.rank_sets().iter().all(|ranks| ranks.is_ordered_below(size))
     }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use super::message::{Board, Role, Target};
+use super::message::{Role, Target, WorkerStatus};
 use crate::text::shown;
 use crate::wire::ConnectionId;
 
-/// About what a client, a message or one entry of a board takes, apart from its text.
+/// About what a client, a message or one entry of a posted status takes, apart from its text.
 pub(crate) const ITEM_COST: usize = 128;
 
 #[derive(Debug, Default)]
@@ -29,7 +29,7 @@ struct Room {
     lead: Option<ConnectionId>,
     nodes: BTreeSet<ConnectionId>,
     /// With the client that has posted it.
-    board: Option<(ConnectionId, Board)>,
+    posted: Option<(ConnectionId, WorkerStatus)>,
 }
 
 #[derive(Debug)]
@@ -44,14 +44,14 @@ impl Relay {
         self.cost
     }
 
-    /// The first job after `name` that has a board.
-    pub(crate) fn next_board(&self, name: Bound<&str>) -> Option<&Arc<str>> {
+    /// The first job after `name` whose workers' status has been posted.
+    pub(crate) fn next_posted(&self, name: Bound<&str>) -> Option<&Arc<str>> {
         let mut rooms = self.rooms.range::<str, _>((name, Bound::Unbounded));
-        rooms.find(|(_, room)| room.board.is_some()).map(|(name, _)| name)
+        rooms.find(|(_, room)| room.posted.is_some()).map(|(name, _)| name)
     }
 
-    pub(crate) fn board(&self, job: &str) -> Option<&Board> {
-        self.rooms.get(job)?.board.as_ref().map(|(_, board)| board)
+    pub(crate) fn posted(&self, job: &str) -> Option<&WorkerStatus> {
+        self.rooms.get(job)?.posted.as_ref().map(|(_, posted)| posted)
     }
 
     #[inline]
@@ -63,7 +63,7 @@ impl Relay {
         room.lead.take_if(|lead| *lead == id);
         room.nodes.remove(&id);
         self.cost -=
-            room.board.take_if(|(poster, _)| *poster == id).map_or(0, |(_, b)| cost_of(&b));
+            room.posted.take_if(|(poster, _)| *poster == id).map_or(0, |(_, b)| cost_of(&b));
         room.clients -= 1;
         if room.clients == 0 {
             self.rooms.remove(&job);
@@ -79,17 +79,17 @@ impl Relay {
         self.clients.get(&id).map(|client| (Arc::clone(&client.job), client.number))
     }
 
-    /// Replaces a job's board, if `fits` allows its cost in place of the old one's.
+    /// Replaces the status of a job's workers, if `fits` allows its cost in place of the old one's.
     pub(crate) fn post(
         &mut self,
         id: ConnectionId,
         job: &str,
-        board: Board,
+        posted: WorkerStatus,
         fits: impl FnOnce(usize, usize) -> bool,
     ) {
-        let (cost, old) = (cost_of(&board), self.board(job).map_or(0, cost_of));
+        let (cost, old) = (cost_of(&posted), self.posted(job).map_or(0, cost_of));
         if let Some(room) = self.rooms.get_mut(job).filter(|_| fits(cost, old)) {
-            room.board = Some((id, board));
+            room.posted = Some((id, posted));
             self.cost = self.cost + cost - old;
         }
     }
@@ -102,7 +102,7 @@ impl Relay {
         let room = self.rooms.entry(Arc::clone(&job)).or_default();
         room.clients += 1;
         match role {
-            Role::Lead => room.lead = Some(id),
+            Role::Lead => _ = room.nodes.insert(*room.lead.insert(id)),
             Role::Node => _ = room.nodes.insert(id),
             Role::Guest => {}
         }
@@ -121,7 +121,7 @@ impl Relay {
     }
 }
 
-fn cost_of(board: &Board) -> usize {
-    let ranges: usize = board.rank_sets().iter().map(|ranks| ranks.range_count()).sum();
-    board.texts().map(|text| ITEM_COST + text.len()).sum::<usize>() + 16 * ranges
+fn cost_of(posted: &WorkerStatus) -> usize {
+    let ranges: usize = posted.rank_sets().iter().map(|ranks| ranks.range_count()).sum();
+    posted.texts().map(|text| ITEM_COST + text.len()).sum::<usize>() + 16 * ranges
 }

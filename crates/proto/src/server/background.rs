@@ -70,10 +70,17 @@ impl Store {
         // A reset waits for unfinished work, which may refer to what it would drop.
         let reset_at = self.reset_at.filter(|_| !self.has_unfinished_work());
         let (intake, liveness) = (self.intake.next_timeout(), self.liveness.next_timeout());
-        [reset_at, self.pool_expiry, intake, liveness, self.jobs.next_timeout()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            reset_at,
+            self.pool_expiry,
+            intake,
+            liveness,
+            self.groups.next_timeout(),
+            self.jobs.next_timeout(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Acts on the time. Give the connections that have input their turns first.
@@ -92,6 +99,7 @@ impl Store {
         while let Some(id) = self.liveness.next_expired(now) {
             self.connections.close_soon(id, CloseReason::Silent);
         }
+        self.groups.handle_timeout(&mut self.connections, now);
         self.jobs.handle_timeout(now);
         self.send_job_events(&mut { Budget::FULL });
         self.settle(now);

@@ -10,7 +10,7 @@ use super::list_request::Operation;
 use crate::connection::CloseReason;
 use crate::connection::outgoing::Outgoing;
 use crate::connection::output::Output;
-use crate::group::message::Call;
+use crate::group::message::GroupCall;
 use crate::group::table::Caller;
 use crate::kv::keyspace::{Incoming, MAX_INLINE, Value};
 use crate::kv::reply_cache::Lookup;
@@ -134,7 +134,7 @@ impl Store {
                 let connection = &mut self.connections[id];
                 if connection.pid.is_none() {
                     connection.pid = Some(nonce);
-                    self.visits.note_arrival(connection.peer.ip(), nonce);
+                    self.processes.note_arrival(connection.peer.ip(), nonce);
                 }
                 ex.out.raw().extend(nonce.to_le_bytes());
             }
@@ -241,11 +241,11 @@ impl Store {
 
     fn group_call(
         &mut self,
-        call: Call<'_>,
+        call: GroupCall<'_>,
         ex: &mut Execution<'_>,
     ) -> Result<(), ProtocolViolation> {
         let connection = &self.connections[ex.id];
-        if let Call::Join(join) = &call {
+        if let GroupCall::Join(join) = &call {
             *ex.silence = Some(join.silence);
         }
         let mut caller = Caller {

@@ -3,13 +3,13 @@
 use bytes::Bytes;
 
 use super::execute::Execution;
-use super::{MAX_UNREAD_EVENTS, Store};
+use super::{MAX_UNREAD_NOTICES, Store};
 use crate::connection::CloseReason;
 use crate::connection::outgoing::Outgoing;
 use crate::job::message::MAX_NODES;
 use crate::memory::budget::{PER_ENTRY, PER_KEY};
 use crate::memory::ledger::Charge;
-use crate::relay::message::{Call, Event, Role, Target};
+use crate::relay::message::{RelayCall, RelayNotice, Role, Target};
 use crate::relay::rooms::ITEM_COST;
 use crate::wire::{ConnectionId, MAX_TEXT_LEN, ProtocolViolation, Refusal, encode};
 
@@ -25,37 +25,41 @@ impl AsRef<[u8]> for Charged {
 impl Store {
     pub(super) fn relay_call(
         &mut self,
-        call: Call<'_>,
+        call: RelayCall<'_>,
         ex: &mut Execution<'_>,
     ) -> Result<(), CloseReason> {
         let (id, room) = (ex.id, self.room());
         match (call, self.relay.client(id)) {
-            (Call::Open(job, role), None) if job.len() <= MAX_TEXT_LEN => {
+            (RelayCall::Open(job, role), None) if job.len() <= MAX_TEXT_LEN => {
                 room.fit(ITEM_COST + job.len(), 0).map_err(|_: Refusal| CloseReason::NoRoom)?;
                 ex.budget.spend(self.relay.room_count() * PER_ENTRY);
                 self.relay.open(id, job, role);
                 if role == Role::Lead {
-                    self.visits.begin();
+                    self.processes.begin();
                 }
-                self.pass_on(&Event::Opened, vec![id], MAX_UNREAD_EVENTS)?;
+                self.pass_on(&RelayNotice::Opened, vec![id], MAX_UNREAD_NOTICES)?;
             }
-            (Call::Send(target, data), Some((job, number))) => {
+            (RelayCall::Send(target, data), Some((job, number))) => {
                 let addressees = self.relay.addressees(&job, target);
                 ex.budget.spend(addressees.len() * PER_KEY);
                 // Every node may answer one client at the same moment.
-                let most = if target == Target::Nodes { MAX_UNREAD_EVENTS } else { 2 * MAX_NODES };
+                let most = if target == Target::Nodes { MAX_UNREAD_NOTICES } else { 2 * MAX_NODES };
                 // Whoever has asked has a deadline, and names the nodes whose answers are lost.
-                _ = self.pass_on(&Event::Message(number, data.into()), addressees, most);
+                _ = self.pass_on(&RelayNotice::Message(number, data.into()), addressees, most);
             }
-            (Call::Post(board), Some((job, _))) if board.is_valid() => {
-                ex.budget.spend(board.nodes.len() * PER_KEY);
-                self.relay.post(id, &job, board, |cost, old| room.fit(cost, old).is_ok());
+            (RelayCall::Post(posted), Some((job, _))) if posted.is_valid() => {
+                ex.budget.spend(posted.nodes.len() * PER_KEY);
+                self.relay.post(id, &job, posted, |cost, old| room.fit(cost, old).is_ok());
             }
-            (Call::Visits, Some(_)) => {
-                let visits = self.visits.from(self.connections[id].peer.ip());
-                ex.budget.spend(visits.len() * PER_ENTRY);
+            (RelayCall::ClientProcesses, Some(_)) => {
+                let processes = self.processes.from(self.connections[id].peer.ip());
+                ex.budget.spend(processes.len() * PER_ENTRY);
                 let now = ex.now.saturating_duration_since(self.started);
-                self.pass_on(&Event::Visits(now, visits), vec![id], MAX_UNREAD_EVENTS)?;
+                self.pass_on(
+                    &RelayNotice::ClientProcesses(now, processes),
+                    vec![id],
+                    MAX_UNREAD_NOTICES,
+                )?;
             }
             _ => return Err(ProtocolViolation::JobMessage.into()),
         }
@@ -65,7 +69,7 @@ impl Store {
     /// Closes each addressee that has `most_unread` messages unread.
     fn pass_on(
         &mut self,
-        event: &Event,
+        event: &RelayNotice,
         addressees: Vec<ConnectionId>,
         most_unread: usize,
     ) -> Result<(), CloseReason> {

@@ -186,16 +186,18 @@ impl Store {
 
     /// The first job from `start` on that either the coordinator or the relay knows.
     fn describe_job(&self, start: Bound<&str>, now: Instant) -> Option<(Arc<str>, Job)> {
-        let name = [self.jobs.next_name(start), self.relay.next_board(start)]
+        let name = [self.jobs.next_name(start), self.relay.next_posted(start)]
             .into_iter()
             .flatten()
             .min()?;
-        let board = self.relay.board(name);
-        let mut job =
-            self.jobs.describe(name, now).or_else(|| Some(Job::of_board(name, board?)))?;
+        let posted = self.relay.posted(name);
+        let coordinated = self.jobs.describe(name, now);
+        let is_elsewhere = coordinated.is_some();
+        let mut job = coordinated.or_else(|| Some(Job::of_workers(name, posted?)))?;
         let newest = job.rounds.last().map(|round| round.number);
-        job.workers =
-            board.filter(|board| newest.is_none_or(|n| n == board.round)).map(Workers::of_board);
+        job.workers = posted
+            .filter(|posted| newest.is_none_or(|n| n == posted.round))
+            .map(|posted| Workers::new(posted, is_elsewhere));
         Some((Arc::clone(name), job))
     }
 

@@ -2,32 +2,33 @@
 
 use std::time::Duration;
 
-use musterpoint_proto::group::member::{GRACE, GroupEvent};
+use musterpoint_proto::group::member::MemberEvent;
 use musterpoint_proto::group::message::*;
-use musterpoint_proto::job::message::Ending;
+use musterpoint_proto::job::message::{Ending, RoundCall, RoundNotice};
 use musterpoint_proto::server::{Budget, Survey};
 use musterpoint_proto::wire::Fields;
 
 use crate::members::{Driver, join_message};
 use crate::network::Speaks::Native;
 use crate::network::{ALL, Network, bounded, network};
-use musterpoint_proto::wire::{Departure, Process, decode, encode};
+use musterpoint_proto::wire::{Departure, GRACE, Process, decode, encode};
 
 const SECOND: Duration = Duration::from_secs(1);
 
 /// The work of a timeout in which every second rank of `size` asks who is missing, and gives up.
 fn mass_timeout(size: usize) -> usize {
     let mut network = network(1 << 30);
-    let mut call = |peer: Option<usize>, call: Call<'_>| {
+    let mut call = |peer: Option<usize>, call: GroupCall<'_>| {
         let peer = peer.unwrap_or_else(|| network.connect(Native));
         network.send(peer, &call.to_request());
         network.drain(peer);
         (peer, std::mem::take(&mut network.peers[peer].received))
     };
     let ranks = (0..size).step_by(2);
-    let peers: Vec<_> =
-        ranks.map(|rank| call(None, Call::Join(join_message(size, Some(rank), b""))).0).collect();
-    for message in [Call::RollCall, Call::GiveUp] {
+    let peers: Vec<_> = ranks
+        .map(|rank| call(None, GroupCall::Join(join_message(size, Some(rank), b""))).0)
+        .collect();
+    for message in [GroupCall::AskAttendance, GroupCall::GiveUp] {
         peers
             .iter()
             .for_each(|&peer| assert!(call(Some(peer), message.clone()).1.len() > size / 2));
@@ -58,8 +59,8 @@ fn a_timeout_never_names_a_member_that_has_arrived() {
         drivers[index].poll(network);
         network.drain(drivers[index].peer);
         match drivers[index].poll(network) {
-            Some(GroupEvent::Progress(attendance)) => (false, attendance.missing().len()),
-            Some(GroupEvent::Failed(Failure::TimedOut(attendance))) => {
+            Some(MemberEvent::Progress(attendance)) => (false, attendance.missing().len()),
+            Some(MemberEvent::Failed(Failure::TimedOut(attendance))) => {
                 (true, attendance.missing().len())
             }
             other => panic!("{other:?}"),
@@ -79,13 +80,13 @@ fn formed_pair(network: &mut Network) -> [Driver; 2] {
         [0, 1].map(|rank| Driver::join(network, join_message(2, Some(rank), b""), false, deadline));
     assert!(matches!(
         exchange(network, &mut pair),
-        [Some(GroupEvent::Completed(_)), Some(GroupEvent::Completed(_))]
+        [Some(MemberEvent::Completed(_)), Some(MemberEvent::Completed(_))]
     ));
     pair
 }
 
 /// The first event of each member, if one comes.
-fn exchange(network: &mut Network, pair: &mut [Driver; 2]) -> [Option<GroupEvent>; 2] {
+fn exchange(network: &mut Network, pair: &mut [Driver; 2]) -> [Option<MemberEvent>; 2] {
     let mut events = [None, None];
     bounded(|| {
         network.settle();
@@ -114,7 +115,7 @@ fn a_large_contribution_waits_for_the_store_to_read_each_part() {
     assert!(network.totals().memory_bytes > 3 * (32 << 10));
     pair[0].member.handle_timeout(deadline);
     for event in exchange(&mut network, &mut pair) {
-        assert!(matches!(event, Some(GroupEvent::Failed(Failure::TimedOut(_)))), "{event:?}");
+        assert!(matches!(event, Some(MemberEvent::Failed(Failure::TimedOut(_)))), "{event:?}");
     }
     assert!(network.totals().memory_bytes < 1000);
 }
@@ -133,7 +134,7 @@ fn a_contribution_over_a_limit_fails_the_group_or_is_not_sent() {
         pair[0].member.contribute(Collective::AllGather, &vec![7; len], now + SECOND, now).unwrap();
         assert_eq!(
             exchange(&mut network, &mut pair),
-            [(); 2].map(|()| Some(GroupEvent::Failed(Failure::TooMuchData)))
+            [(); 2].map(|()| Some(MemberEvent::Failed(Failure::TooMuchData)))
         );
     }
 }
@@ -144,13 +145,13 @@ fn a_member_learns_whether_a_collective_was_still_open() {
     let (mut pair, now) = (formed_pair(&mut network), network.now);
     pair[0].member.contribute(Collective::Mesh, b"", now + SECOND, now).unwrap();
     pair[0].member.ask_if_open();
-    assert_eq!(exchange(&mut network, &mut pair), [Some(GroupEvent::StillOpen), None]);
+    assert_eq!(exchange(&mut network, &mut pair), [Some(MemberEvent::StillOpen), None]);
 
     pair[1].member.contribute(Collective::Mesh, &[7; 9000], now + SECOND, now).unwrap();
     pair[1].poll(&mut network);
     network.settle();
     pair[0].member.ask_if_open();
-    assert!(matches!(exchange(&mut network, &mut pair)[0], Some(GroupEvent::Completed(_))));
+    assert!(matches!(exchange(&mut network, &mut pair)[0], Some(MemberEvent::Completed(_))));
     assert_eq!(exchange(&mut network, &mut pair), [None, None]);
 }
 
@@ -167,18 +168,18 @@ fn a_store_that_says_nothing_is_given_up_after_the_grace() {
     member.handle_timeout(late);
     assert_eq!((member.poll_output(), member.next_timeout()), (None, Some(late + GRACE)));
     member.handle_timeout(late + GRACE);
-    assert_eq!((member.poll_output(), member.next_timeout()), (Some(GroupEvent::NoAnswer), None));
+    assert_eq!((member.poll_output(), member.next_timeout()), (Some(MemberEvent::NoAnswer), None));
 }
 
 /// Sends `call` on a connection with no state machine behind it, and gives the events that follow.
-fn call(network: &mut Network, peer: usize, call: Call<'_>) -> Vec<Event> {
+fn call(network: &mut Network, peer: usize, call: GroupCall<'_>) -> Vec<GroupNotice> {
     let received = network.ask(peer, &call.to_request());
     Fields(&received).map_while(|field| decode(field).ok()).collect()
 }
 
-fn enter(network: &mut Network, join: Join<'_>) -> (usize, Vec<Event>) {
+fn enter(network: &mut Network, join: Join<'_>) -> (usize, Vec<GroupNotice>) {
     let peer = network.connect(Native);
-    (peer, call(network, peer, Call::Join(join)))
+    (peer, call(network, peer, GroupCall::Join(join)))
 }
 
 #[test]
@@ -187,13 +188,13 @@ fn each_limit_on_a_call_is_exact() {
         let (text, card) = ("x".repeat(1024 + excess), vec![0; (64 << 10) + excess]);
         let (good, process) = (join_message(2, None, b""), Process { host: text.clone(), pid: 1 });
         for message in [
-            Call::Join(Join { size: 1 - excess, ..good.clone() }),
-            Call::Join(Join { size: (1 << 20) + excess, ..good.clone() }),
-            Call::Join(Join { rank: Some(1 + excess), ..good.clone() }),
-            Call::Join(Join { group: &text, ..good.clone() }),
-            Call::Join(Join { process, ..good.clone() }),
-            Call::Join(Join { card: &card, ..good.clone() }),
-            Call::Abort(&text),
+            GroupCall::Join(Join { size: 1 - excess, ..good.clone() }),
+            GroupCall::Join(Join { size: (1 << 20) + excess, ..good.clone() }),
+            GroupCall::Join(Join { rank: Some(1 + excess), ..good.clone() }),
+            GroupCall::Join(Join { group: &text, ..good.clone() }),
+            GroupCall::Join(Join { process, ..good.clone() }),
+            GroupCall::Join(Join { card: &card, ..good.clone() }),
+            GroupCall::Abort(&text),
         ] {
             let mut network = network(1 << 30);
             let peer = network.connect(Native);
@@ -205,12 +206,12 @@ fn each_limit_on_a_call_is_exact() {
 
 #[test]
 fn a_call_out_of_turn_closes_its_connection() {
-    let arrive = Call::Contribute(Collective::Barrier, b"");
-    let join = Call::Join(join_message(2, None, b""));
+    let arrive = GroupCall::Contribute(Collective::Barrier, b"");
+    let join = GroupCall::Join(join_message(2, None, b""));
     for (members, calls) in [
         (1, vec![join]),
         (1, vec![arrive.clone()]),
-        (2, vec![Call::More]),
+        (2, vec![GroupCall::More]),
         (2, vec![arrive.clone(), arrive]),
     ] {
         let mut network = network(1 << 30);
@@ -238,17 +239,20 @@ fn a_member_that_does_not_fit_is_told_why() {
     for rank in [Some(0), None] {
         enter(&mut network, join_message(2, rank, b""));
         for (join, failure) in misfits.clone() {
-            assert_eq!(enter(&mut network, join).1, [Event::Failed(failure)]);
+            assert_eq!(enter(&mut network, join).1, [GroupNotice::Failed(failure)]);
         }
     }
     let late = join_message(2, None, b"");
-    assert_eq!(enter(&mut network, late.clone()).1, [Event::Failed(Failure::Full { size: 2 })]);
+    assert_eq!(
+        enter(&mut network, late.clone()).1,
+        [GroupNotice::Failed(Failure::Full { size: 2 })]
+    );
 
     // The name is free once anyone has left, and the old group's end leaves the new one alone.
-    call(&mut network, 0, Call::Leave);
+    call(&mut network, 0, GroupCall::Leave);
     assert_eq!((enter(&mut network, late.clone()).1, network.totals().groups), (vec![], 2));
-    call(&mut network, 4, Call::Leave);
-    assert!(matches!(enter(&mut network, late).1[0], Event::Seated(Seat { rank: 1, .. })));
+    call(&mut network, 4, GroupCall::Leave);
+    assert!(matches!(enter(&mut network, late).1[0], GroupNotice::Seated(Seat { rank: 1, .. })));
 }
 
 #[test]
@@ -257,12 +261,14 @@ fn members_without_a_rank_are_counted_in_the_lowest_free_seats() {
     for rank in [Some(1), Some(2), Some(6), None, None, None, None] {
         enter(&mut network, join_message(9, rank, b""));
     }
-    let roll = |network: &mut Network| match &call(network, 0, Call::RollCall)[..] {
-        [Event::Attendance(attendance)] => format!("{} here, {attendance}", attendance.present()),
+    let roll = |network: &mut Network| match &call(network, 0, GroupCall::AskAttendance)[..] {
+        [GroupNotice::Attendance(attendance)] => {
+            format!("{} here, {attendance}", attendance.present())
+        }
         other => panic!("{other:?}"),
     };
     assert_eq!(roll(&mut network), "7 here, missing 7-8 of 9");
-    [2, 3, 4].into_iter().for_each(|peer| _ = call(&mut network, peer, Call::Leave));
+    [2, 3, 4].into_iter().for_each(|peer| _ = call(&mut network, peer, GroupCall::Leave));
     assert_eq!(roll(&mut network), "4 here, missing 7-8 of 9; came and left: 4-6");
     enter(&mut network, join_message(9, None, b""));
     enter(&mut network, join_message(9, Some(6), b""));
@@ -279,9 +285,9 @@ fn a_join_times_out_for_everyone_only_if_the_store_goes_with_the_member() {
         let mut network = network(1 << 30);
         enter(&mut network, Join { hosts_store, ..join_message(3, Some(0), b"") });
         enter(&mut network, join_message(3, Some(1), b""));
-        let told = call(&mut network, 0, Call::GiveUp);
-        assert!(matches!(told[..], [Event::Failed(Failure::TimedOut(_))]));
-        assert_eq!(call(&mut network, 1, Call::RollCall) == told, hosts_store);
+        let told = call(&mut network, 0, GroupCall::GiveUp);
+        assert!(matches!(told[..], [GroupNotice::Failed(Failure::TimedOut(_))]));
+        assert_eq!(call(&mut network, 1, GroupCall::AskAttendance) == told, hosts_store);
     }
 }
 
@@ -290,18 +296,18 @@ fn a_result_comes_in_pieces_that_fit_the_window() {
     let mut network = network(1 << 30);
     let join = Join { window: 5000, ..join_message(1, None, &[7; 9996]) };
     let peer = network.connect(Native);
-    for (message, is_last) in [(Call::Join(join), false), (Call::More, true)] {
+    for (message, is_last) in [(GroupCall::Join(join), false), (GroupCall::More, true)] {
         let received = network.ask(peer, &message.to_request());
         let [.., announcement, piece] = Fields(&received).collect::<Vec<_>>()[..] else { panic!() };
-        assert_eq!((decode(announcement), piece.len()), (Ok(Event::Piece { is_last }), 5000));
+        assert_eq!((decode(announcement), piece.len()), (Ok(GroupNotice::Piece { is_last }), 5000));
     }
 }
 
 #[test]
 fn a_member_refuses_events_that_make_no_sense() {
     let seat = |rank| Seat { rank, token: [0; 2], spans_hosts: false, store_host: None };
-    let [seated, outside] = [1, 2].map(|rank| encode(&Event::Seated(seat(rank))));
-    let [piece, last] = [false, true].map(|is_last| encode(&Event::Piece { is_last }));
+    let [seated, outside] = [1, 2].map(|rank| encode(&GroupNotice::Seated(seat(rank))));
+    let [piece, last] = [false, true].map(|is_last| encode(&GroupNotice::Piece { is_last }));
     let (cards, attendance) = (vec![1, 2, 0], vec![2, 2, 0, 0]);
     for fields in [
         &[&outside][..],
@@ -311,7 +317,7 @@ fn a_member_refuses_events_that_make_no_sense() {
         &[&seated, &piece, &vec![]],
         &[&seated, &last, &vec![1, 3, 0]],
         &[&seated, &last, &vec![1, 2, 1, 7]],
-        &[&encode(&Event::PartReceived)],
+        &[&encode(&GroupNotice::PartReceived)],
         &[&attendance],
     ] {
         let mut network = network(1 << 30);
@@ -329,7 +335,7 @@ fn a_reason_for_aborting_is_cut_at_a_character() {
     let mut pair = formed_pair(&mut network);
     pair[0].member.abort(&"€".repeat(1000));
     pair[0].poll(&mut network);
-    let [_, Some(GroupEvent::Failed(Failure::Departed { how, .. }))] =
+    let [_, Some(MemberEvent::Failed(Failure::Departed { how, .. }))] =
         exchange(&mut network, &mut pair)
     else {
         panic!("the other member was not told")
@@ -338,7 +344,7 @@ fn a_reason_for_aborting_is_cut_at_a_character() {
 }
 
 /// Runs the network and polls `driver` until it has an event.
-fn next_event(network: &mut Network, driver: &mut Driver) -> GroupEvent {
+fn next_event(network: &mut Network, driver: &mut Driver) -> MemberEvent {
     let mut event = None;
     bounded(|| {
         network.settle();
@@ -363,10 +369,10 @@ fn a_result_that_has_begun_comes_before_a_later_failure() {
     let mut network = network(1 << 30);
     let [mut slow, gone] = pair(&mut network, &[7; 20_000]);
     network.close(gone.peer, Departure::Disconnected, Budget::FULL);
-    assert!(matches!(next_event(&mut network, &mut slow), GroupEvent::Completed(_)));
+    assert!(matches!(next_event(&mut network, &mut slow), MemberEvent::Completed(_)));
     assert!(matches!(
         next_event(&mut network, &mut slow),
-        GroupEvent::Failed(Failure::Departed { rank: 1, .. })
+        MemberEvent::Failed(Failure::Departed { rank: 1, .. })
     ));
 }
 
@@ -385,29 +391,54 @@ fn a_member_is_silent_once_the_time_of_its_last_heartbeat_has_passed() {
     network.advance_to(network.now + SECOND / 10);
     let event = next_event(&mut network, &mut watcher);
     assert!(
-        matches!(event, GroupEvent::Failed(Failure::Departed { how: Departure::Silent, .. })),
+        matches!(event, MemberEvent::Failed(Failure::Departed { how: Departure::Silent, .. })),
         "{event:?}"
     );
 }
 
 #[test]
-fn a_round_ends_when_all_have_finished_and_not_for_growth_once_one_has() {
+fn a_round_ends_when_all_know_that_all_have_finished_and_not_for_growth_once_one_has() {
     let mut network = network(1 << 30);
-    let mut drivers = pair(&mut network, b"");
-    drivers.iter_mut().for_each(|driver| drop(next_event(&mut network, driver)));
+    let mut drivers = formed_pair(&mut network);
     for (rank, ending) in [(1, Ending::Finished), (1, Ending::Finished), (0, Ending::Grown)] {
-        drivers[rank].member.end_round(ending);
-        drivers[rank].poll(&mut network);
-        network.settle();
-        assert_eq!(drivers[0].poll(&mut network), None);
+        drivers[rank].member.call_round(RoundCall::End(ending));
+        assert_eq!(exchange(&mut network, &mut drivers), [None, None]);
     }
-    drivers[0].member.end_round(Ending::Finished);
+    drivers[0].member.call_round(RoundCall::End(Ending::Finished));
     for driver in &mut drivers {
-        assert_eq!(
-            next_event(&mut network, driver),
-            GroupEvent::Failed(Failure::Ended(Ending::Finished))
-        );
+        assert_eq!(next_event(&mut network, driver), MemberEvent::Round(RoundNotice::AllFinished));
     }
+    for call in [RoundCall::End(Ending::Displaced), RoundCall::Acknowledge] {
+        drivers[0].member.call_round(call);
+        assert_eq!(exchange(&mut network, &mut drivers), [None, None]);
+    }
+    drivers[1].member.call_round(RoundCall::Acknowledge);
+    let succeeded = Some(MemberEvent::Failed(Failure::Ended(Ending::Finished)));
+    assert_eq!(exchange(&mut network, &mut drivers), [succeeded.clone(), succeeded]);
+}
+
+#[test]
+fn a_round_renews_its_lease_for_all_or_none_and_names_the_member_that_is_silent() {
+    let mut network = network(1 << 30);
+    let (mut drivers, heartbeat) = (formed_pair(&mut network), RoundCall::Heartbeat(10 * SECOND));
+    for driver in 0..2 {
+        assert_eq!(exchange(&mut network, &mut drivers), [None, None]);
+        network.advance_to(network.now + SECOND);
+        drivers[driver].member.call_round(heartbeat.clone());
+    }
+    let renewed = |held| Some(MemberEvent::Round(RoundNotice::Renewed { held, left: 8 * SECOND }));
+    assert_eq!(exchange(&mut network, &mut drivers), [SECOND, Duration::ZERO].map(renewed));
+
+    drivers[0].member.call_round(heartbeat);
+    assert_eq!(exchange(&mut network, &mut drivers), [None, None]);
+    network.advance_to(network.now + 7 * SECOND - Duration::from_millis(1));
+    assert_eq!(exchange(&mut network, &mut drivers), [None, None]);
+    network.advance_to(network.now + Duration::from_millis(1));
+    let process = Process { host: "h".into(), pid: 1 };
+    let silent =
+        Some(MemberEvent::Failed(Failure::Departed { rank: 1, process, how: Departure::Silent }));
+    assert_eq!(exchange(&mut network, &mut drivers), [silent.clone(), silent]);
+    assert_eq!(network.store.next_timeout(), None);
 }
 
 #[test]
@@ -440,8 +471,8 @@ fn a_store_cannot_name_ranks_that_no_group_has() {
     ] {
         let ranks: [Vec<(usize, usize)>; 2] = [missing, left];
         let attendance: Attendance = decode(&encode(&(size, ranks))).unwrap();
-        let timeout = Event::Failed(Failure::TimedOut(attendance.clone()));
-        for event in [Event::Attendance(attendance), timeout] {
+        let timeout = GroupNotice::Failed(Failure::TimedOut(attendance.clone()));
+        for event in [GroupNotice::Attendance(attendance), timeout] {
             let mut network = network(1 << 30);
             let (join, now) = (join_message(4, Some(0), b""), network.now);
             let mut member = Driver::join(&mut network, join, true, now + SECOND).member;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use musterpoint_proto::group::Gathered;
-use musterpoint_proto::group::member::GroupEvent;
+use musterpoint_proto::group::member::MemberEvent;
 use musterpoint_proto::group::message::{Collective, Failure};
 use musterpoint_proto::server::{Budget, Config, Survey};
 use musterpoint_proto::wire::Departure;
@@ -119,13 +119,15 @@ impl Participant {
         }
         if let Some(event) = self.driver.as_mut().and_then(|driver| driver.poll(network)) {
             match event {
-                GroupEvent::Completed(gathered) => {
+                MemberEvent::Completed(gathered) => {
                     assert!(std::mem::take(&mut self.is_waiting), "a result for no call");
                     self.results.push(gathered);
                 }
-                GroupEvent::Progress(attendance) => assert_eq!(attendance.size(), plan.size),
-                GroupEvent::Failed(failure) => (self.failure, self.is_done) = (Some(failure), true),
-                GroupEvent::Left => self.is_done = true,
+                MemberEvent::Progress(attendance) => assert_eq!(attendance.size(), plan.size),
+                MemberEvent::Failed(failure) => {
+                    (self.failure, self.is_done) = (Some(failure), true)
+                }
+                MemberEvent::Left => self.is_done = true,
                 other => panic!("{other:?}"),
             }
             return true;

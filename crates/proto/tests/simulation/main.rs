@@ -2,14 +2,9 @@
 //!
 //! A failure prints its seed. `SEED=N` runs that history alone, and `HISTORIES=N` runs more of them.
 
-mod cluster;
-mod coordinator_cases;
 mod dice;
-mod etcd_cases;
 mod group_cases;
 mod groups;
-mod job_cases;
-mod jobs;
 mod keys;
 mod load;
 mod members;
@@ -48,19 +43,4 @@ fn the_memory_limit_is_exact() {
 #[test]
 fn groups_keep_their_promises() {
     run_histories(2000, groups::keep_their_promises);
-}
-
-#[test]
-fn jobs_keep_their_promises() {
-    run_histories(500, |dice| jobs::keep_their_promises(jobs::Mode::Steady, dice));
-}
-
-#[test]
-fn jobs_outlive_their_coordinators() {
-    run_histories(1000, |dice| jobs::keep_their_promises(jobs::Mode::Replaced, dice));
-}
-
-#[test]
-fn jobs_on_etcd_give_no_number_twice() {
-    run_histories(1000, |dice| jobs::keep_their_promises(jobs::Mode::Elected, dice));
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use musterpoint_proto::group::member::{GroupEvent, Member};
+use musterpoint_proto::group::member::{Member, MemberEvent};
 use musterpoint_proto::group::message::Join;
 use musterpoint_proto::server::Config;
 use musterpoint_proto::wire::Fields;
@@ -36,7 +36,7 @@ impl Driver {
     }
 
     /// Passes on what either side has sent, until the member has something to tell.
-    pub(crate) fn poll(&mut self, network: &mut Network) -> Option<GroupEvent> {
+    pub(crate) fn poll(&mut self, network: &mut Network) -> Option<MemberEvent> {
         loop {
             if let Some(event) = self.member.poll_output() {
                 return Some(event);

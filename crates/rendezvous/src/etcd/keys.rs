@@ -7,20 +7,20 @@ use etcdrs::client::{Get, Put, TransactionCheck, TransactionOp, TransactionOpRes
 use etcdrs::{Client, LeaseId, Revision, RevokeLeaseErrorKind};
 use futures::{StreamExt, TryStreamExt};
 use musterpoint_connector::Endpoint;
-use musterpoint_proto::job::election::{Request, Seat, Stored, View, Write};
+use musterpoint_proto::job::election::{Leader, Request, Stored, View, Write};
 use musterpoint_proto::job::message::Record;
 use musterpoint_util::Printable;
 
 use super::Failure;
 
 pub(crate) struct Keys {
-    seat: String,
+    leader: String,
     record: String,
 }
 
 impl Keys {
     pub(super) fn new(prefix: &str, job: &str) -> Self {
-        Self { seat: seats_under(prefix) + job, record: format!("/{prefix}/rounds/{job}") }
+        Self { leader: seats_under(prefix) + job, record: format!("/{prefix}/rounds/{job}") }
     }
 
     /// `own` is the address at which this node would host the coordinator, if it has one.
@@ -33,8 +33,8 @@ impl Keys {
         let (checks, put) = match request {
             Request::Read | Request::Renew(_) => (Vec::new(), None),
             Request::Claim(ttl) => {
-                let put = Put::new(self.seat.as_str()).value(own.unwrap_or_default());
-                let is_free = TransactionCheck::not_present(self.seat.as_str());
+                let put = Put::new(self.leader.as_str()).value(own.unwrap_or_default());
+                let is_free = TransactionCheck::not_present(self.leader.as_str());
                 (vec![is_free], Some(put.lease(grant(&client, *ttl).await?)))
             }
             Request::Revoke(lease) => {
@@ -51,7 +51,7 @@ impl Keys {
             }
         };
         let gets =
-            || [&self.seat, &self.record].map(|key| TransactionOp::from(Get::new(key.as_str())));
+            || [&self.leader, &self.record].map(|key| TransactionOp::from(Get::new(key.as_str())));
         let operations = put.map(TransactionOp::from).into_iter().chain(gets());
         let answer =
             client.transaction().when(checks).and_then(operations).or_else(gets()).commit().await?;
@@ -60,9 +60,9 @@ impl Keys {
             renew(&client, leases).await?;
         }
         match answer.responses() {
-            [.., TransactionOpResponse::Get(seat), TransactionOpResponse::Get(record)] => {
+            [.., TransactionOpResponse::Get(leader), TransactionOpResponse::Get(record)] => {
                 Ok(View {
-                    seat: seat.as_ref().map(|entry| seat_of(entry, own)).transpose()?,
+                    leader: leader.as_ref().map(|entry| seat_of(entry, own)).transpose()?,
                     record: record.as_ref().map(stored_of).transpose()?,
                 })
             }
@@ -71,13 +71,13 @@ impl Keys {
     }
 
     fn conditions(&self, write: &Write) -> Vec<TransactionCheck> {
-        let (seat, record) = (self.seat.as_str(), self.record.as_str());
+        let (leader, record) = (self.leader.as_str(), self.record.as_str());
         let is_unchanged = match write.revision.and_then(Revision::new) {
             Some(revision) => TransactionCheck::modified_revision(record, Equal, revision),
             None => TransactionCheck::not_present(record),
         };
         let term = write.term.and_then(Revision::new);
-        let is_in_office = term.map(|term| TransactionCheck::create_revision(seat, Equal, term));
+        let is_in_office = term.map(|term| TransactionCheck::create_revision(leader, Equal, term));
         [is_unchanged].into_iter().chain(is_in_office).collect()
     }
 }
@@ -90,11 +90,11 @@ pub(super) async fn list_seats(
     let prefix = seats_under(prefix);
     let entries: Vec<_> =
         client.list_prefix(prefix.as_str()).await?.into_stream().try_collect().await?;
-    let seat = |entry: &etcdrs::Record| {
+    let leader = |entry: &etcdrs::Record| {
         let name = entry.key().strip_prefix(prefix.as_bytes())?;
         Some((String::from_utf8_lossy(name).into_owned(), address_of(entry)?))
     };
-    Ok(entries.iter().filter_map(seat).collect())
+    Ok(entries.iter().filter_map(leader).collect())
 }
 
 fn seats_under(prefix: &str) -> String {
@@ -105,11 +105,11 @@ fn address_of(entry: &etcdrs::Record) -> Option<Endpoint> {
     str::from_utf8(entry.value()).ok()?.parse().ok()
 }
 
-fn seat_of(entry: &etcdrs::Record, own: Option<&str>) -> Result<Seat, Failure> {
+fn seat_of(entry: &etcdrs::Record, own: Option<&str>) -> Result<Leader, Failure> {
     let (address, lease) =
         address_of(entry).zip(entry.metadata().lease).ok_or_else(|| foreign(entry))?;
     let (term, address) = (entry.metadata().create_revision.get(), address.to_string());
-    Ok(Seat { term, lease: lease.get(), is_own: own == Some(&address), address })
+    Ok(Leader { term, lease: lease.get(), is_own: own == Some(&address), address })
 }
 
 fn stored_of(entry: &etcdrs::Record) -> Result<Stored, Failure> {

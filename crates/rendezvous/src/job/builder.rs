@@ -11,11 +11,12 @@ use musterpoint_proto::job::Settings;
 use musterpoint_proto::job::message::{MAX_NODES, NodeCount};
 use musterpoint_proto::wire::MAX_TEXT_LEN;
 use musterpoint_store::{Server, ServerBuilder};
-use tokio::sync::{mpsc, watch};
 use tracing::Instrument;
 
+use super::coordination::Coordination;
 use super::driver::Driver;
-use super::locator::{self, Locator};
+use super::locator;
+use super::task::Task;
 use super::{Hosting, Job};
 use crate::builder::this_process;
 use crate::error::{Cause, Context, Step, Subject};
@@ -25,7 +26,7 @@ use crate::{Error, Roster, Security};
 const MIN_SILENCE: Duration = Duration::from_millis(100);
 
 type Observer = dyn Fn(&Roster) + Send + Sync;
-type CoordinatorObserver = dyn Fn(&Endpoint, Weak<Server>) + Send + Sync;
+type CoordinatorObserver = dyn Fn(Weak<Server>) + Send + Sync;
 
 /// How a process joins a [`Job`].
 ///
@@ -49,11 +50,11 @@ type CoordinatorObserver = dyn Fn(&Endpoint, Weak<Server>) + Send + Sync;
 #[must_use]
 pub struct JobBuilder {
     pub(super) name: Arc<str>,
-    nodes: NodeCount,
-    rank: Option<usize>,
+    pub(super) nodes: NodeCount,
+    pub(super) rank: Option<usize>,
     pub(super) card: Bytes,
-    restarts: u32,
-    settle: Duration,
+    pub(super) restarts: u32,
+    pub(super) settle: Duration,
     pub(super) timeout: Duration,
     pub(super) silence: Duration,
     pub(super) grace: Duration,
@@ -64,6 +65,8 @@ pub struct JobBuilder {
     pub(super) hosting: Option<Hosting>,
     pub(super) on_coordinator: Option<Arc<CoordinatorObserver>>,
     pub(super) observer: Option<Arc<Observer>>,
+    /// Whether this is a launcher.
+    pub(super) has_workers: bool,
 }
 
 impl JobBuilder {
@@ -85,6 +88,7 @@ impl JobBuilder {
             hosting: None,
             on_coordinator: None,
             observer: None,
+            has_workers: false,
         }
     }
 
@@ -158,15 +162,6 @@ impl JobBuilder {
         Self { hosting: Some(hosting), ..self }
     }
 
-    /// Calls `observer` on each new connection to a coordinator, with its address, and with the
-    /// store itself if that runs in this process. Either gives the job's status.
-    pub fn on_coordinator(
-        self,
-        observer: impl Fn(&Endpoint, Weak<Server>) + Send + Sync + 'static,
-    ) -> Self {
-        Self { on_coordinator: Some(Arc::new(observer)), ..self }
-    }
-
     /// Calls `observer` with who has come, at most once a second and only when that has changed,
     /// while this node waits for a round.
     pub fn on_progress(self, observer: impl Fn(&Roster) + Send + Sync + 'static) -> Self {
@@ -186,7 +181,9 @@ impl JobBuilder {
     /// Outside a tokio runtime.
     pub fn join(self, coordinator: impl ToEndpoint) -> Result<Job, Error> {
         let endpoints = coordinator.to_endpoint_list().map_err(|error| error.to_string());
-        self.start(|job| Ok(Box::new(locator::Fixed::new(job, endpoints?))))
+        self.start(|job| {
+            Ok(Coordination::remote(job, locator::Fixed::new(Arc::clone(job), endpoints?)))
+        })
     }
 
     /// Like [`join`](Self::join), with a coordinator that the job's nodes elect through `etcd`. Any
@@ -201,22 +198,27 @@ impl JobBuilder {
     /// Outside a tokio runtime.
     #[cfg(feature = "etcd")]
     pub fn join_etcd(self, etcd: crate::Etcd) -> Result<Job, Error> {
-        self.start(|job| Ok(Box::new(locator::Elected::new(job, etcd))))
+        self.start(|job| {
+            Ok(Coordination::remote(job, locator::Elected::new(Arc::clone(job), etcd)))
+        })
+    }
+
+    pub(super) fn run_alone(self, store: Endpoint) -> Result<Job, Error> {
+        self.start(|_| Ok(Coordination::alone(store)))
     }
 
     fn start(
         self,
-        locate: impl FnOnce(Arc<Self>) -> Result<Box<dyn Locator>, String>,
+        coordinate: impl FnOnce(&Arc<Self>) -> Result<Coordination, String>,
     ) -> Result<Job, Error> {
         let context = Context { subject: Subject::Job(Arc::clone(&self.name)), step: Step::Other };
         let invalid = |message| context.error(Cause::Invalid(message));
         let (settings, job) = (self.validate().map_err(invalid)?, Arc::new(self));
-        let locator = locate(Arc::clone(&job)).map_err(invalid)?;
-        let ((update, updates), (done, seen_done)) = (mpsc::unbounded_channel(), watch::channel(0));
+        let coordination = coordinate(&job).map_err(invalid)?;
         let span = tracing::debug_span!("job", name = ?job.name);
-        let driver = Driver::new(job, settings, locator, update);
-        tokio::spawn(driver.run(seen_done, context.clone()).instrument(span));
-        Ok(Job { updates, given: 0, done, outcome: None, context })
+        let run =
+            |channels| Driver::new(job, settings, coordination, channels).run().instrument(span);
+        Ok(Job { task: Task::spawn(context, run), given: 0 })
     }
 
     /// The settings that the coordinator and each round's store share, if this node hosts them.
@@ -259,7 +261,8 @@ impl JobBuilder {
             id: getrandom::u64().map_err(|error| format!("no random numbers: {error}"))?,
             process: this_process(),
             rank,
-            reports_progress: self.observer.is_some(),
+            reports_progress: self.observer.is_some() || self.has_workers,
+            has_workers: self.has_workers,
         })
     }
 }

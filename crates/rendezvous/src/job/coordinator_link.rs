@@ -2,24 +2,26 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures::FutureExt;
-use musterpoint_proto::group::member::GRACE;
 use musterpoint_proto::job::election::Revision;
-use musterpoint_proto::job::message::Event;
-use musterpoint_proto::job::{Node, NodeEvent};
+use musterpoint_proto::job::message::JobNotice;
+use musterpoint_proto::job::{Node, NodeAction};
+use musterpoint_proto::wire::GRACE;
 use musterpoint_proto::wire::decode;
-use musterpoint_store::link::StoreLink;
+use musterpoint_store::link::{StoreLink, is_close};
 use musterpoint_util::timeout;
 use tokio::time::{Instant, sleep_until};
 
+use super::JobBuilder;
+use super::internal::NodeUpdate;
 use super::locator::{Dial, Locator};
-use super::{JobBuilder, now};
 use crate::error::Cause;
+use crate::now;
 
 /// The least time between two dials, for a coordinator that admits a node and then drops it.
 const REDIAL_INTERVAL: Duration = Duration::from_millis(200);
@@ -31,7 +33,9 @@ pub(super) struct CoordinatorLink {
     /// Whose coordinator the state is about.
     term: Option<Revision>,
     /// Both ends of the newest connection.
-    pub(super) addrs: (SocketAddr, SocketAddr),
+    pub(super) addrs: Option<(SocketAddr, SocketAddr)>,
+    /// For a launcher, until it has been told of that connection.
+    news: Option<NodeUpdate>,
     next_dial: Instant,
     /// Why there is no connection.
     failure: Option<Cause>,
@@ -47,13 +51,13 @@ enum State {
 
 impl CoordinatorLink {
     pub(super) fn new(job: Arc<JobBuilder>, locator: Box<dyn Locator>) -> Self {
-        let nowhere = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         Self {
             job,
             term: locator.term(),
             locator,
             state: State::Idle,
-            addrs: (nowhere, nowhere),
+            addrs: None,
+            news: None,
             next_dial: Instant::now(),
             failure: None,
             is_reported_lost: false,
@@ -61,14 +65,14 @@ impl CoordinatorLink {
     }
 
     /// The next thing that `node` needs of the driver.
-    pub(super) fn next_event(&mut self, node: &mut Node) -> Option<NodeEvent> {
-        self.locator.next_event(node)
+    pub(super) fn next_action(&mut self, node: &mut Node) -> Option<NodeAction> {
+        self.locator.next_action(node)
     }
 
     /// Writes the calls of `node`, and completes once it has been given some input. Cancel safe.
     ///
     /// It fails if `node` needs a coordinator and no amount of dialing will bring one.
-    pub(super) async fn serve(&mut self, node: &mut Node) -> Result<(), Cause> {
+    pub(super) async fn serve(&mut self, node: &mut Node) -> Result<Option<NodeUpdate>, Cause> {
         poll_fn(|cx| match self.locator.poll_search(cx, node) {
             Poll::Pending => self.poll_connection(cx, node),
             searched => searched,
@@ -79,7 +83,7 @@ impl CoordinatorLink {
         {
             self.report_loss("etcd does not confirm it", node);
         }
-        Ok(())
+        Ok(self.news.take())
     }
 
     /// Why there is no connection, if there is none. The node's deadline must have passed.
@@ -115,10 +119,11 @@ impl CoordinatorLink {
                 let field =
                     ready!(link.poll_exchange(cx, || Some(node.poll_transmit()?.to_request())));
                 if let Err(error) = field.and_then(|field| deliver(&field, node)) {
-                    let cause = Cause::StoreLost { loss: link.loss(error) };
+                    let (is_closed, cause) =
+                        (is_close(&error), Cause::StoreLost { loss: link.loss(error) });
                     self.report_loss(&cause, node);
                     (self.state, self.failure) = (State::Idle, Some(cause));
-                    self.locator.connection_lost(node);
+                    self.locator.connection_lost(is_closed, node);
                 }
             }
             State::Dialing(dial, deadline) if *deadline == node.deadline() => {
@@ -150,13 +155,15 @@ impl CoordinatorLink {
         if std::mem::take(&mut self.is_reported_lost) {
             tracing::info!("the coordinator is back, at {}", link.store);
         }
-        self.job
-            .on_coordinator
-            .iter()
-            .for_each(|observer| observer(&link.store, self.locator.hosted()));
-        self.addrs = link.addrs;
+        self.job.on_coordinator.iter().for_each(|observer| observer(self.locator.hosted()));
+        self.news = self.job.has_workers.then(|| NodeUpdate::Connected {
+            endpoint: link.store.clone(),
+            hosted: self.locator.hosted(),
+            socket: link.duplicate().ok(),
+        });
+        let address = self.addrs.insert(link.addrs).1.ip();
         self.state = State::Connected(Box::new(link.with_heartbeats(self.job.silence)));
-        node.connected(self.addrs.1.ip(), now());
+        node.connected(address, now());
     }
 
     fn report_loss(&mut self, cause: impl std::fmt::Display, node: &Node) {
@@ -178,7 +185,7 @@ impl CoordinatorLink {
 fn deliver(field: &[u8], node: &mut Node) -> io::Result<()> {
     // An empty field answers a heartbeat.
     if !field.is_empty() {
-        node.handle_input(decode::<Event>(field)?, now())?;
+        node.handle_input(decode::<JobNotice>(field)?, now())?;
     }
     Ok(())
 }

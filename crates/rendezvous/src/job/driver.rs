@@ -1,34 +1,27 @@
 //! The task that drives a node's state machine with its connections and with tokio's clock.
 
+use std::future::poll_fn;
+use std::net::Ipv4Addr;
 use std::ops::ControlFlow;
-use std::pin::pin;
 use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Fuse, OptionFuture};
-use musterpoint_proto::group::member::GRACE;
 use musterpoint_proto::job::message::{Ending, Outcome, Reach, RoundId, Standing};
-use musterpoint_proto::job::{Node, NodeEvent, Settings};
-use musterpoint_proto::wire::Departure;
+use musterpoint_proto::job::{Node, NodeAction, RoundBreak, Settings};
+use musterpoint_proto::wire::{Departure, GRACE};
 use musterpoint_store::Server;
-use musterpoint_util::{expiry, timeout};
-use tokio::sync::{mpsc, watch};
+use musterpoint_util::{Timer, timeout};
 
-use super::coordinator_link::CoordinatorLink;
+use super::coordination::Coordination;
 use super::hosting::{self, Offer};
-use super::locator::Locator;
+use super::internal::NodeUpdate;
 use super::participation::{self, Participation};
-use super::{JobBuilder, Roster, Round, RoundEnd, now};
-use crate::Error;
-use crate::error::{Cause, Context, NoRound};
+use super::task::{Channels, Command, Update};
+use super::{JobBuilder, Roster, Round, RoundEnd};
+use crate::error::{Cause, NoRound};
 use crate::host::LINGER;
-
-/// From the task to its [`Job`](super::Job).
-#[derive(Debug)]
-pub(super) enum Update {
-    Round(Box<Round>),
-    Over(Result<(), Error>),
-}
+use crate::now;
 
 /// How the task ends.
 enum Exit {
@@ -41,13 +34,12 @@ type Pending<T> = Fuse<BoxFuture<'static, T>>;
 pub(super) struct Driver {
     job: Arc<JobBuilder>,
     node: Node,
-    coordinator: CoordinatorLink,
-    updates: mpsc::UnboundedSender<Update>,
-    /// How many rounds the caller has been sent.
+    coordination: Coordination,
+    channels: Channels,
+    /// How many rounds the caller has been sent, and how many it is done with.
     sent: u64,
+    done: u64,
     joining: Pending<Result<(Participation, Round), Ending>>,
-    /// How the coordinator has asked for the round to end, while this node was still joining.
-    asked_ending: Option<Ending>,
     round: Option<Participation>,
     probe: Pending<(RoundId, Reach)>,
     /// The store that this node has offered for the next round, and that of its last one.
@@ -59,17 +51,21 @@ impl Driver {
     pub(super) fn new(
         job: Arc<JobBuilder>,
         settings: Settings,
-        locator: Box<dyn Locator>,
-        updates: mpsc::UnboundedSender<Update>,
+        coordination: Coordination,
+        channels: Channels,
     ) -> Self {
+        let mut node = Node::new(settings, now());
+        if let Coordination::Alone(..) = coordination {
+            node.connected(Ipv4Addr::LOCALHOST.into(), now());
+        }
         Self {
-            node: Node::new(settings, now()),
-            coordinator: CoordinatorLink::new(Arc::clone(&job), locator),
             job,
-            updates,
+            node,
+            coordination,
+            channels,
             sent: 0,
+            done: 0,
             joining: Fuse::terminated(),
-            asked_ending: None,
             round: None,
             probe: Fuse::terminated(),
             offered: None,
@@ -77,125 +73,153 @@ impl Driver {
         }
     }
 
-    /// `done` counts the rounds that the caller is done with, and closes when it leaves.
-    pub(super) async fn run(mut self, done: watch::Receiver<u64>, context: Context) {
-        let (outcome, linger) = match self.drive(done).await {
-            Exit::Over(outcome) => (outcome, LINGER),
-            Exit::Left => {
+    pub(super) async fn run(mut self) -> Result<(), Cause> {
+        let (outcome, linger) = match self.drive().await {
+            ControlFlow::Break(Exit::Over(outcome)) => (outcome, LINGER),
+            ControlFlow::Break(Exit::Left) => {
                 self.leave().await;
                 (Ok(()), self.job.grace)
             }
         };
-        drop(self.joining);
-        tokio::join!(
-            self.coordinator.close(&mut self.node),
-            hosting::wait_for_clients(self.hosted, linger)
-        );
-        _ = self.updates.send(Update::Over(outcome.map_err(|cause| context.error(cause))));
+        drop((self.joining, self.round));
+        if let Coordination::Remote(link) = self.coordination {
+            let hosted = hosting::wait_for_clients(self.hosted, linger);
+            tokio::join!(link.close(&mut self.node), hosted);
+        }
+        outcome
     }
 
-    async fn drive(&mut self, mut done: watch::Receiver<u64>) -> Exit {
-        let (mut timer, mut deadline) = (pin!(Fuse::terminated()), None);
+    async fn drive(&mut self) -> ControlFlow<Exit, std::convert::Infallible> {
+        let mut timer = Timer::default();
         loop {
-            if *done.borrow_and_update() == self.sent {
-                self.node.ready(now());
+            while let Some(action) = self.coordination.next_action(&mut self.node) {
+                self.carry_out(action).await.map_break(Exit::Over)?;
             }
-            while let Some(event) = self.coordinator.next_event(&mut self.node) {
-                if let ControlFlow::Break(outcome) = self.carry_out(event).await {
-                    return Exit::Over(outcome);
-                }
-            }
-            if deadline != self.node.next_timeout() {
-                deadline = self.node.next_timeout();
-                timer.set(deadline.map_or(Fuse::terminated(), |at| expiry(at.into()).fuse()));
-            }
-            // The coordinator comes last, or one that never stops talking could starve the rest.
+            self.round.iter().for_each(|round| round.transmit(&mut self.node));
+            let deadline = self.node.next_timeout();
+            // The peers come last, or one that never stops talking could starve the rest.
             tokio::select! {
                 biased;
-                changed = done.changed() => if changed.is_err() {
-                    return Exit::Left;
-                },
-                Some(ending) = OptionFuture::from(self.round.as_ref().map(Participation::ended)) => {
-                    self.end_round(ending);
-                }
-                joined = &mut self.joining => self.begin_round(joined),
+                Some(command) = self.channels.commands.recv() => self.obey(command)?,
+                () = poll_fn(|cx| timer.poll_at(cx, deadline)) => self.node.handle_timeout(now()),
+                joined = &mut self.joining => self.begin_round(joined)?,
                 (round, reach) = &mut self.probe => self.node.probed(round, reach, now()),
-                () = &mut timer => {
-                    deadline = None;
-                    self.node.handle_timeout(now());
+                Some(deliver) = OptionFuture::from(self.round.as_ref().map(Participation::receive)) => {
+                    deliver(&mut self.node);
                 }
-                served = self.coordinator.serve(&mut self.node) => if let Err(cause) = served {
-                    return Exit::Over(Err(cause));
+                served = self.coordination.serve(&mut self.node) => match served {
+                    Ok(news) => news.into_iter().for_each(|news| self.tell_launcher(news)),
+                    Err(cause) => return ControlFlow::Break(Exit::Over(Err(cause))),
                 },
             }
         }
     }
 
-    async fn carry_out(&mut self, event: NodeEvent) -> ControlFlow<Result<(), Cause>> {
-        let (job, (local, coordinator)) = (Arc::clone(&self.job), self.coordinator.addrs);
-        match event {
-            NodeEvent::Host(remote) => match hosting::offer_store(&job, local, remote).await {
-                Ok(Offer { store, address, is_loopback }) => {
-                    self.offered = Some(store);
-                    self.node.hosting(address.to_string(), is_loopback);
+    fn obey(&mut self, command: Command) -> ControlFlow<Exit> {
+        match command {
+            Command::Leave => return ControlFlow::Break(Exit::Left),
+            Command::Propose(count, ending) if count == self.sent => self.node.propose(ending),
+            Command::Lapse(count) if count == self.sent => self.node.lapse(now()),
+            Command::StayOut(count) if count == self.sent => self.node.stay_out(now()),
+            Command::Ready(count) if count == self.sent => {
+                self.done = count;
+                self.node.ready(now());
+            }
+            // It is about a round that is over.
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    }
+
+    async fn carry_out(&mut self, action: NodeAction) -> ControlFlow<Result<(), Cause>> {
+        let (job, (local, coordinator)) = (Arc::clone(&self.job), self.coordination.addrs());
+        match action {
+            NodeAction::Host(remote) => {
+                let offer = match &self.coordination {
+                    Coordination::Remote(_) => hosting::offer_store(&job, local, remote).await,
+                    Coordination::Alone(_, address) => {
+                        // The last round's may have the same port.
+                        let last = self.hosted.take().and_then(Arc::into_inner);
+                        OptionFuture::from(last.map(Server::shutdown)).await;
+                        hosting::offer_store_at(&job, address).await
+                    }
+                };
+                match offer {
+                    Ok(Offer { store, address, is_loopback }) => {
+                        self.offered = Some(store);
+                        self.node.hosting(address.to_string(), is_loopback);
+                    }
+                    Err(cause) => return ControlFlow::Break(Err(cause)),
                 }
-                Err(cause) => return ControlFlow::Break(Err(cause)),
-            },
-            NodeEvent::Join(round, rank) => {
+            }
+            NodeAction::Join(round, rank) => {
                 tracing::debug!(number = round.id.number, rank, round.size, "joining a round");
                 self.hosted = self.offered.take().filter(|_| rank == 0).map(Arc::new);
                 let joining =
                     Participation::join(job, (round, rank), self.hosted.clone(), coordinator);
-                (self.joining, self.asked_ending) = (joining.boxed().fuse(), None);
+                self.joining = joining.boxed().fuse();
             }
-            NodeEvent::Probe(round) => {
+            NodeAction::Probe(round) => {
                 let probe = async move {
                     (round.id, participation::probe(&job, &round, coordinator).await)
                 };
                 self.probe = probe.boxed().fuse();
             }
-            NodeEvent::End(ending) => match &self.round {
-                Some(round) => round.propose(ending),
-                None => self.asked_ending = Some(ending),
-            },
+            NodeAction::Lease(lease) => self.tell_launcher(NodeUpdate::Lease(lease)),
+            NodeAction::Ended(ending) => self.end_round(ending),
+            NodeAction::Settled(ending) => self.tell_launcher(NodeUpdate::Settled(ending)),
             // These are an election's, and no coordinator asks them of a node that has none.
-            NodeEvent::Commit(_) | NodeEvent::Confirm(..) => {}
-            NodeEvent::Progress(roster) => {
-                job.observer.iter().for_each(|f| f(&Roster(roster.clone())))
+            NodeAction::Commit(_) | NodeAction::Confirm(..) => {}
+            NodeAction::Progress(roster) => {
+                let roster = Roster(roster);
+                job.observer.iter().for_each(|observer| observer(&roster));
+                self.tell_launcher(NodeUpdate::Progress(roster));
             }
-            NodeEvent::TimedOut(roster) => {
+            NodeAction::TimedOut(roster) => {
                 return ControlFlow::Break(Err(self.no_round(roster.map(Roster)).await));
             }
-            NodeEvent::Refused(conflict) => {
+            NodeAction::Refused(conflict) => {
                 return ControlFlow::Break(Err(Cause::Refused(conflict)));
             }
-            NodeEvent::Over(outcome) => return ControlFlow::Break(self.conclude(outcome)),
+            NodeAction::Over(outcome) => return ControlFlow::Break(self.conclude(outcome)),
         }
         ControlFlow::Continue(())
     }
 
-    fn begin_round(&mut self, joined: Result<(Participation, Round), Ending>) {
-        match joined {
-            Ok((participation, round)) => {
-                if let Some(ending) = self.asked_ending.take() {
-                    participation.propose(ending);
-                }
-                self.node.formed(now());
-                self.round = Some(participation);
-                self.sent += 1;
-                _ = self.updates.send(Update::Round(Box::new(round)));
-            }
-            Err(ending) => {
-                tracing::warn!("{ending}");
-                self.node.ended(ending, now());
-            }
+    fn tell_launcher(&self, update: NodeUpdate) {
+        if self.job.has_workers {
+            _ = self.channels.updates.send(Update::Supervision(update));
         }
     }
 
+    fn begin_round(&mut self, joined: Result<(Participation, Round), Ending>) -> ControlFlow<Exit> {
+        match (joined, &self.coordination) {
+            (Ok((participation, mut round)), _) => {
+                self.node.formed(now());
+                self.round = Some(participation);
+                self.sent += 1;
+                round.task = Some((self.channels.sender.clone(), self.sent));
+                _ = self.channels.updates.send(Update::Round(Box::new(round)));
+            }
+            (Err(ending), Coordination::Remote(_)) => {
+                tracing::warn!("{ending}");
+                self.node.not_joined(ending, now());
+            }
+            // Another try would go the same way.
+            (Err(ending), Coordination::Alone(..)) => {
+                return ControlFlow::Break(Exit::Over(Err(Cause::Alone(ending))));
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
     fn end_round(&mut self, ending: Ending) {
-        if let Some(round) = self.round.take() {
-            round.publish(ending.clone());
-            self.node.ended(ending, now());
+        let Some(round) = self.round.take() else { return };
+        tracing::debug!(%ending, "the round has ended");
+        round.publish(ending.clone());
+        self.tell_launcher(NodeUpdate::Ended(ending));
+        if self.done == self.sent {
+            self.node.ready(now());
         }
     }
 
@@ -207,7 +231,7 @@ impl Driver {
             Outcome::Superseded => (Ending::Broken(outcome.to_string()), Err(Cause::Superseded)),
             Outcome::Forgotten => (Ending::Broken(outcome.to_string()), Err(Cause::Forgotten)),
         };
-        self.end_round(ending);
+        self.round.take().inspect(|round| round.publish(ending));
         result
     }
 
@@ -216,18 +240,29 @@ impl Driver {
             Standing::Back(round, _, ending) => Some((round.id.number, ending.clone())),
             _ => None,
         };
-        let coordinator = self.coordinator.failure().await;
+        let coordinator = match &mut self.coordination {
+            Coordination::Remote(link) => link.failure().await,
+            Coordination::Alone(..) => None,
+        };
         let timeout = (!self.node.is_decided()).then_some(self.job.timeout);
         Cause::NoRound(Box::new(NoRound { timeout, last, roster, coordinator }))
     }
 
+    /// Ends the round, if one is running, and gives its store a moment to say how.
     async fn leave(&mut self) {
-        if let Some(round) = &self.round {
+        if let Some(round) = self.round.take() {
             let left = round.departure(Departure::Left);
-            round.propose(left.clone());
-            let ending = timeout(GRACE, round.ended()).await.unwrap_or(left);
-            self.end_round(ending);
+            self.node.propose(left.clone());
+            let hearing = async {
+                while self.node.ending().is_none() {
+                    round.transmit(&mut self.node);
+                    round.receive().await(&mut self.node);
+                }
+            };
+            _ = timeout(GRACE, hearing).await;
+            self.node.round_broke(RoundBreak::Own(left.clone()), now());
+            round.publish(self.node.ending().cloned().unwrap_or(left));
         }
-        self.node.leave();
+        self.node.leave(now());
     }
 }

@@ -1,6 +1,7 @@
 use std::fmt;
 
 use musterpoint_proto::group::message::Failure;
+use musterpoint_proto::job::RoundBreak;
 use musterpoint_proto::job::message::{Ending, MAX_REASON_LEN};
 use musterpoint_proto::wire::Departure;
 
@@ -22,7 +23,7 @@ pub struct RoundEnd(pub(crate) Ending);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RoundEndKind {
-    /// Every member has finished, and so has the job.
+    /// Every member has finished. [`next_round`](super::Job::next_round) gives the outcome.
     Finished,
     /// More nodes have come, and the next round takes them in.
     Grown,
@@ -62,7 +63,7 @@ impl RoundEnd {
     /// Whether that member has only fallen silent. It may still be working, and may hold the same of
     /// this one.
     pub fn is_silence(&self) -> bool {
-        matches!(self.0, Ending::Lost { how: Departure::Silent, .. })
+        self.0.is_silence()
     }
 
     /// What a member that failed gave as its reason.
@@ -70,11 +71,6 @@ impl RoundEnd {
     /// This is the peer's own text. The message has it with control characters escaped.
     pub fn reason(&self) -> Option<&str> {
         if let Ending::Failed { reason, .. } = &self.0 { Some(reason) } else { None }
-    }
-
-    /// What that member gave to [`Round::fail_with`](super::Round::fail_with), or else nothing.
-    pub fn data(&self) -> &[u8] {
-        if let Ending::Failed { data, .. } = &self.0 { data } else { &[] }
     }
 }
 
@@ -85,20 +81,18 @@ impl fmt::Display for RoundEnd {
 }
 
 /// What the failure of a round's group means to the member with `own_rank`.
-pub(super) fn of_failed_group(error: &Error, own_rank: usize) -> Ending {
-    let lost = |rank: &usize, process: &_, how| Ending::Lost {
-        rank: *rank,
-        process: Clone::clone(process),
-        how,
-    };
+pub(super) fn of_failed_group(error: &Error, own_rank: usize) -> RoundBreak {
     match error.cause() {
-        Cause::Group(Failure::Ended(ending)) => ending.clone(),
-        Cause::Group(Failure::Departed { rank, process, how }) => lost(rank, process, how.clone()),
-        Cause::HostLost { rank, process, .. } => lost(rank, process, Departure::Disconnected),
-        Cause::HostUnreachable { rank, process, .. } => lost(rank, process, Departure::Silent),
-        Cause::Cancelled => own_departure(own_rank, Departure::Disconnected),
-        Cause::Frozen => own_departure(own_rank, Departure::Silent),
-        _ => Ending::Broken(shortened(error)),
+        Cause::Group(Failure::Ended(ending)) => RoundBreak::Told(ending.clone()),
+        Cause::Group(Failure::Departed { rank, process, how }) => {
+            let (rank, process, how) = (*rank, process.clone(), how.clone());
+            RoundBreak::Told(Ending::Lost { rank, process, how })
+        }
+        Cause::Group(_) => RoundBreak::Told(Ending::Broken(shortened(error))),
+        Cause::HostLost { .. } => RoundBreak::LeadLost(Departure::Disconnected),
+        Cause::HostUnreachable { .. } => RoundBreak::LeadLost(Departure::Silent),
+        Cause::Cancelled => RoundBreak::Own(own_departure(own_rank, Departure::Disconnected)),
+        _ => RoundBreak::Own(Ending::Broken(shortened(error))),
     }
 }
 

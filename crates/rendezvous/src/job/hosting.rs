@@ -2,12 +2,13 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use musterpoint_acceptor::{Acceptor, Endpoint};
 use musterpoint_connector::{EndpointList, Outcome, Retry};
 use musterpoint_store::Server;
+use musterpoint_store::status::NodeState;
 use musterpoint_util::timeout;
 
 use super::JobBuilder;
@@ -16,6 +17,9 @@ use crate::host::{Host, POLL};
 
 /// How often a node looks again whether the coordinator's place is free.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A large job's status takes a few milliseconds to collect.
+const STATUS_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Whether a node hosts its job's coordinator. At a fixed address, it does so only until it is a
 /// member or a spare.
@@ -67,6 +71,17 @@ pub(super) async fn offer_store(
     })
 }
 
+/// Opens the store of a job that has one node. `address` may be any of this host's, or one that
+/// forwards to it, and its port may be 0.
+pub(super) async fn offer_store_at(job: &JobBuilder, address: &Endpoint) -> Result<Offer, Cause> {
+    let place =
+        if is_loopback(address) { address.clone() } else { every_interface(address.port()) };
+    let acceptor = Acceptor::bind(place).await;
+    let acceptor = acceptor.map_err(|error| Cause::Listen(io::Error::from(error).into()))?;
+    let address = address.with_port(acceptor.local_addr().port());
+    Ok(Offer { store: job.store().listen(acceptor), address, is_loopback: false })
+}
+
 /// The host that this node was told to advertise, and where it listens for that.
 pub(super) fn advertised(job: &JobBuilder) -> Option<(Endpoint, Endpoint)> {
     let advertised = Endpoint::new(job.advertised.as_ref()?, 0).ok()?;
@@ -105,6 +120,20 @@ pub(super) async fn wait_for_clients(store: Option<Arc<Server>>, at_most: Durati
     let waiting = async {
         while store.as_ref().is_some_and(|store| store.totals().clients > 0) {
             tokio::time::sleep(POLL).await;
+        }
+    };
+    _ = timeout(at_most, waiting).await;
+}
+
+/// Waits until no node at this coordinator is stopping the work of a round that has ended.
+pub(super) async fn wait_for_stopping_nodes(coordinator: Weak<Server>, at_most: Duration) {
+    let is_needed = |coordinator: Arc<Server>| {
+        let mut nodes = coordinator.status().jobs.into_iter().flat_map(|job| job.nodes);
+        nodes.any(|node| node.state == NodeState::Stopping)
+    };
+    let waiting = async {
+        while coordinator.upgrade().is_some_and(is_needed) {
+            tokio::time::sleep(STATUS_INTERVAL).await;
         }
     };
     _ = timeout(at_most, waiting).await;

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 
 use futures::future::BoxFuture;
 use musterpoint_proto::job::election::Revision;
-use musterpoint_proto::job::{Node, NodeEvent};
+use musterpoint_proto::job::{Node, NodeAction};
 use musterpoint_store::Server;
 use musterpoint_store::link::StoreLink;
 use tokio::time::Instant;
@@ -23,7 +23,7 @@ pub(super) type Dial = BoxFuture<'static, Result<StoreLink, Cause>>;
 
 pub(super) trait Locator: Send {
     /// The next thing for the driver to do.
-    fn next_event(&mut self, node: &mut Node) -> Option<NodeEvent>;
+    fn next_action(&mut self, node: &mut Node) -> Option<NodeAction>;
 
     /// Does its own work, and is ready whenever that may have changed the node or the term.
     fn poll_search(&mut self, cx: &mut Context<'_>, node: &mut Node) -> Poll<Result<(), Cause>>;
@@ -37,8 +37,8 @@ pub(super) trait Locator: Send {
     /// The coordinator, if it runs in this process.
     fn hosted(&self) -> Weak<Server>;
 
-    /// Tells the node too.
-    fn connection_lost(&mut self, node: &mut Node);
+    /// Tells the node too. `is_closed` means that the other end has closed it.
+    fn connection_lost(&mut self, is_closed: bool, node: &mut Node);
 
     /// Gives whether another dial may succeed.
     fn dial_failed(&mut self, cause: &Cause, node: &mut Node) -> bool;

@@ -6,17 +6,20 @@ use std::time::Duration;
 
 use musterpoint_connector::{Endpoint, Retry};
 use musterpoint_proto::greeting::Role;
-use musterpoint_proto::job::message::{self as job, Ending, Reach};
+use musterpoint_proto::group::message::Failure;
+use musterpoint_proto::job::message::{Ending, Obstacle, Reach, RoundInfo};
+use musterpoint_proto::job::{Node, RoundBreak};
 use musterpoint_proto::wire::Departure;
 use musterpoint_store::Server;
 use musterpoint_store::link::{OpenError, StoreLink};
 use musterpoint_util::deadline_in;
-use tokio::sync::{SetOnce, mpsc, oneshot};
+use tokio::sync::SetOnce;
 
 use super::ending::{self, own_departure, shortened};
 use super::{JobBuilder, Round, RoundEnd};
-use crate::error::{Cause, Subject};
-use crate::{Group, GroupBuilder, Watcher, peers};
+use crate::error::{Cause, Step, Subject};
+use crate::session::Session;
+use crate::{Group, GroupBuilder, now, peers};
 
 /// Keeps a job whose rounds cannot form from spinning.
 const PAUSE_AFTER_FAILED_JOIN: Duration = Duration::from_millis(100);
@@ -26,68 +29,68 @@ const KERNEL_SILENCE_FACTOR: u32 = 3;
 /// What the job's task keeps of a round that has formed.
 pub(super) struct Participation {
     rank: usize,
-    watcher: Watcher,
-    endings: mpsc::UnboundedSender<Ending>,
+    session: Session,
     end: Arc<SetOnce<RoundEnd>>,
-    /// Holds the group once the caller is done with it.
-    _kept: oneshot::Receiver<Group>,
 }
 
 impl Participation {
-    /// Joins `round`, whose store is `hosted` here if this node is its lead.
+    /// Joins the round, whose store is `hosted` here if this node is its lead.
     pub(super) async fn join(
         job: Arc<JobBuilder>,
-        (round, rank): (job::Round, usize),
+        (info, rank): (RoundInfo, usize),
         hosted: Option<Arc<Server>>,
         coordinator: SocketAddr,
     ) -> Result<(Self, Round), Ending> {
-        let (endings, to_send) = mpsc::unbounded_channel();
+        let not_joined = |cause: &Cause| match cause {
+            Cause::Open(OpenError::Connect(_)) => Ending::Unreachable(shortened(one_line(cause))),
+            _ => Ending::NotFormed(Obstacle::Join(shortened(cause))),
+        };
         let joining = async {
-            let (deadline, store) = (deadline_in(job.silence), store_of(&round, coordinator)?);
+            let deadline = deadline_in(job.silence);
+            let store = store_of(&info, coordinator).map_err(|cause| not_joined(&cause))?;
             let nearest = hosted.as_ref().map_or(store.clone(), |own| own.local_addr().into());
-            let link = reach(&job, nearest, hosted.as_deref()).await?.with_heartbeats(job.silence);
-            let settings = group_settings(&job, &round, rank);
-            Ok((settings.join_over(link, hosted.is_some(), Some(to_send), deadline).await?, store))
+            let link = reach(&job, nearest, hosted.as_deref()).await;
+            let link = link.map_err(|cause| not_joined(&cause))?;
+            let settings = group_settings(&job, &info, rank);
+            let group = settings.join_over(link, hosted.is_some(), deadline).await;
+            Ok((group.map_err(|error| not_joined(error.cause()))?, store))
         };
-        let (group, store): (Group, _) = match joining.await {
-            Ok(joined) => joined,
-            Err(cause) => {
-                tokio::time::sleep(PAUSE_AFTER_FAILED_JOIN).await;
-                return Err(match cause {
-                    Cause::Open(OpenError::Connect(_)) => {
-                        Ending::Unreachable(shortened(one_line(&cause)))
-                    }
-                    _ => Ending::NotFormed(shortened(cause)),
-                });
-            }
-        };
-        let ((keeper, _kept), end) = (oneshot::channel(), Arc::new(SetOnce::new()));
-        let watcher = group.watcher();
-        let own = Self { rank, watcher, endings: endings.clone(), end: Arc::clone(&end), _kept };
-        let group = Some((group, keeper));
-        Ok((own, Round { round, rank, store, hosted_store: hosted, group, endings, end }))
-    }
-
-    /// Waits until the round has ended. Cancel safe.
-    pub(super) async fn ended(&self) -> Ending {
-        match self.watcher.failed().await {
-            Some(error) => ending::of_failed_group(&error, self.rank),
-            None => self.departure(Departure::Disconnected),
+        let joined = joining.await;
+        if joined.is_err() {
+            tokio::time::sleep(PAUSE_AFTER_FAILED_JOIN).await;
         }
+        let ((group, store), end): ((Group, _), _) = (joined?, Arc::new(SetOnce::new()));
+        let own = Self { rank, session: group.session.clone(), end: Arc::clone(&end) };
+        Ok((own, Round { info, rank, store, hosted_store: hosted, group, task: None, end }))
     }
 
-    /// Asks the lead's store to end the round.
-    pub(super) fn propose(&self, ending: Ending) {
-        _ = self.endings.send(ending);
+    /// Queues the calls that `node` has for the round's store.
+    pub(super) fn transmit(&self, node: &mut Node) {
+        std::iter::from_fn(|| node.poll_round_transmit()).for_each(|c| self.session.call_round(c));
+    }
+
+    /// Writes those calls, and gives what the store sends next to a function that passes it to the
+    /// node. Cancel safe.
+    pub(super) async fn receive(&self) -> impl FnOnce(&mut Node) + use<> {
+        let (received, rank) = (self.session.round_notice().await, self.rank);
+        move |node: &mut Node| {
+            let cause = match received.map(|notice| node.handle_round_input(notice, now())) {
+                Ok(Ok(())) => return,
+                Ok(Err(violation)) => RoundBreak::Own(Ending::Broken(violation.to_string())),
+                Err(Some(error)) => ending::of_failed_group(&error, rank),
+                Err(None) => RoundBreak::Own(own_departure(rank, Departure::Disconnected)),
+            };
+            node.round_broke(cause, now());
+        }
     }
 
     pub(super) fn departure(&self, how: Departure) -> Ending {
         own_departure(self.rank, how)
     }
 
-    /// Tells the caller how the round has ended.
-    pub(super) fn publish(self, ending: Ending) {
-        tracing::debug!(%ending, "the round has ended");
+    /// Fails the round's group, if it has not failed yet, and tells the caller how it has ended.
+    pub(super) fn publish(&self, ending: Ending) {
+        self.session.fail(Step::Other, Failure::Ended(ending.clone()).into());
         _ = self.end.set(RoundEnd(ending));
     }
 }
@@ -96,13 +99,13 @@ impl Drop for Participation {
     /// The job's task has panicked, unless an ending is published already.
     fn drop(&mut self) {
         if !self.end.initialized() {
-            _ = self.end.set(RoundEnd(self.departure(Departure::Disconnected)));
+            self.publish(self.departure(Departure::Disconnected));
         }
     }
 }
 
 /// Whether the store of `round` admits this node.
-pub(super) async fn probe(job: &JobBuilder, round: &job::Round, coordinator: SocketAddr) -> Reach {
+pub(super) async fn probe(job: &JobBuilder, round: &RoundInfo, coordinator: SocketAddr) -> Reach {
     match async { reach(job, store_of(round, coordinator)?, None).await }.await {
         Ok(_) => Reach::Admitted,
         Err(cause) if cause.is_refusal() => Reach::Refused,
@@ -123,13 +126,13 @@ async fn reach(
 }
 
 /// The lead's address, with this host's own zone if it is link-local.
-fn store_of(round: &job::Round, coordinator: SocketAddr) -> Result<Endpoint, Cause> {
+fn store_of(round: &RoundInfo, coordinator: SocketAddr) -> Result<Endpoint, Cause> {
     let store: Endpoint = round.address.parse().map_err(|_| Cause::OutOfTurn)?;
     let zoned = store.socket_addr().and_then(|addr| peers::to_dial(addr, coordinator).pop());
     Ok(zoned.map_or(store, Endpoint::from))
 }
 
-fn group_settings(job: &JobBuilder, round: &job::Round, rank: usize) -> GroupBuilder {
+fn group_settings(job: &JobBuilder, round: &RoundInfo, rank: usize) -> GroupBuilder {
     // The name keeps out a member of another round whose store had the same port.
     let name = format!("round {} of run {:016x}", round.id.number, round.id.run);
     let mut group = Group::builder(name, round.size)

@@ -2,13 +2,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use musterpoint_proto::job::message::{self as job, Ending, MAX_DATA_LEN};
+use musterpoint_proto::job::message::{Ending, RoundInfo};
 use musterpoint_proto::wire::Departure;
 use musterpoint_store::Server;
-use tokio::sync::{SetOnce, mpsc, oneshot};
+use tokio::sync::{SetOnce, mpsc};
 
 use super::RoundEnd;
 use super::ending::{own_departure, shortened};
+use super::task::Command;
 use crate::builder::this_process;
 use crate::{Endpoint, Group};
 
@@ -22,26 +23,26 @@ use crate::{Endpoint, Group};
 /// others, a round that is dropped before it has [ended](Self::ended) looks like a crash.
 #[derive(Debug)]
 pub struct Round {
-    pub(super) round: job::Round,
+    pub(super) info: RoundInfo,
     pub(super) rank: usize,
     pub(super) store: Endpoint,
     pub(super) hosted_store: Option<Arc<Server>>,
-    /// With the means to hand it to the job's task, which keeps it until the round has ended.
-    pub(super) group: Option<(Group, oneshot::Sender<Group>)>,
-    pub(super) endings: mpsc::UnboundedSender<Ending>,
+    pub(super) group: Group,
+    /// The way to the job's task, and this round's number there, until its end has been declared.
+    pub(super) task: Option<(mpsc::UnboundedSender<Command>, u64)>,
     pub(super) end: Arc<SetOnce<RoundEnd>>,
 }
 
 impl Round {
     /// Counts from 0, and rises with each round. Numbers may be skipped.
     pub fn number(&self) -> u64 {
-        self.round.id.number
+        self.info.id.number
     }
 
     /// Random, and the same for all rounds until the job is started afresh. Only the numbers of one
     /// run can be compared.
     pub fn run(&self) -> u64 {
-        self.round.id.run
+        self.info.id.run
     }
 
     /// This node's rank, from 0 to one less than the size.
@@ -51,32 +52,27 @@ impl Round {
 
     /// The number of members.
     pub fn size(&self) -> usize {
-        self.round.size
+        self.info.size
     }
 
     /// How many of the job's earlier rounds have failed. It is the same for every member.
     pub fn restarts(&self) -> u32 {
-        self.round.restarts
+        self.info.restarts
     }
 
     /// The job's [limit](super::JobBuilder::max_restarts) on that.
     pub fn max_restarts(&self) -> u32 {
-        self.round.max_restarts
+        self.info.max_restarts
     }
 
     /// The round's members as a group. It fails when the round ends, and the round ends if it fails.
     pub fn group(&mut self) -> &mut Group {
-        &mut self.group.as_mut().expect("only the end of the round takes it").0
+        &mut self.group
     }
 
     /// Where the round's store listens, for keys that are not to outlive the round.
     pub fn store(&self) -> &Endpoint {
         &self.store
-    }
-
-    /// That store, if this node is the lead.
-    pub fn hosted_store(&self) -> Option<&Arc<Server>> {
-        self.hosted_store.as_ref()
     }
 
     /// Waits until the round has ended. The future does not borrow the round, and may outlive it.
@@ -101,16 +97,9 @@ impl Round {
     /// Ends the round for every member, and tells them the first 4 KiB of `reason`.
     ///
     /// If it has ended already, or another member's failure reaches the lead first, that stands.
-    pub fn fail(self, reason: impl fmt::Display) {
-        self.fail_with(reason, []);
-    }
-
-    /// Like [`fail`](Self::fail), and gives them the first 16 KiB of `data` as [`RoundEnd::data`].
-    pub fn fail_with(mut self, reason: impl fmt::Display, data: impl AsRef<[u8]>) {
-        let data = data.as_ref();
-        let data = Bytes::copy_from_slice(&data[..data.len().min(MAX_DATA_LEN)]);
+    pub fn fail(mut self, reason: impl fmt::Display) {
         let (rank, process, reason) = (self.rank, this_process(), shortened(reason));
-        self.declare(Ending::Failed { rank, process, reason, data });
+        self.declare(Ending::Failed { rank, process, reason, data: Bytes::new() });
     }
 
     /// Ends the round because this node is about to leave, so that all can stop their work together.
@@ -121,16 +110,15 @@ impl Round {
     }
 
     fn declare(&mut self, ending: Ending) {
-        if let Some((group, keeper)) = self.group.take() {
-            _ = self.endings.send(ending);
-            _ = keeper.send(group);
+        if let Some((task, count)) = self.task.take() {
+            _ = task.send(Command::Propose(count, ending));
         }
     }
 }
 
 impl Drop for Round {
     fn drop(&mut self) {
-        if self.group.is_some() && !self.end.initialized() {
+        if !self.end.initialized() {
             self.declare(own_departure(self.rank, Departure::Disconnected));
         }
     }

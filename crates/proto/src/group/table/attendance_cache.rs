@@ -14,11 +14,11 @@ use crate::wire::encode;
 
 /// An answer with up to this many ranges is cheap, and so always fresh.
 const MAX_UNCACHED: usize = 64;
-/// How old an answer may be. It is half the time between a member's roll calls.
+/// How old an answer may be. It is half the time between a member's questions.
 const MAX_AGE: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Default)]
-pub(super) struct RollCall(Option<Cached>);
+pub(super) struct AttendanceCache(Option<Cached>);
 
 #[derive(Debug)]
 struct Cached {
@@ -37,7 +37,7 @@ pub(super) enum Purpose {
     Timeout,
 }
 
-impl RollCall {
+impl AttendanceCache {
     pub(super) fn note_arrival(&mut self) {
         self.0.iter_mut().for_each(|cached| cached.is_outdated = true);
     }

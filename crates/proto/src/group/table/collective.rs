@@ -3,13 +3,13 @@
 use bytes::Bytes;
 use rangemap::RangeSet;
 
-use super::attendance_cache::RollCall;
-use super::forming::Ticket;
-use super::group::{Phase, Round};
-use super::{Caller, Groups, post, result};
+use super::attendance_cache::AttendanceCache;
+use super::forming::WantedRank;
+use super::group::{PendingCollective, Phase};
+use super::{Caller, GroupTable, post, result};
 use crate::connection::Connections;
 use crate::connection::outgoing::{Outgoing, Piece};
-use crate::group::message::{Collective, Event, Failure, MAX_RESULT_LEN};
+use crate::group::message::{Collective, Failure, GroupNotice, MAX_RESULT_LEN};
 use crate::kv::keyspace::Incoming;
 use crate::memory::budget::PER_KEY;
 use crate::wire::ConnectionId;
@@ -18,7 +18,7 @@ use crate::wire::ProtocolViolation;
 /// What a member's entry in a round costs beyond its value.
 const ARRIVAL_COST: usize = 64;
 
-impl Groups {
+impl GroupTable {
     /// Keeps a part of the caller's next contribution.
     pub(super) fn add_part(
         &mut self,
@@ -55,43 +55,50 @@ impl Groups {
         };
         let member = self.members.get_mut(&caller.id).ok_or(ProtocolViolation::GroupMessage)?;
         let group = &mut self.groups[id];
-        let (Phase::Formed(formed), Ticket::Rank(rank), None) =
-            (&mut group.phase, member.ticket, &member.unsent)
+        let (Phase::Formed(formed), WantedRank::Rank(rank), None) =
+            (&mut group.phase, member.wanted, &member.unsent)
         else {
             return Err(ProtocolViolation::GroupMessage);
         };
         if let Some(departure) = formed.departure.take() {
             return Ok(Err(departure));
         }
-        let round = formed.round.get_or_insert_with(|| {
-            (group.since, group.roll_call) = (caller.now, RollCall::default());
+        let pending = formed.pending.get_or_insert_with(|| {
+            (group.since, group.attendance_cache) = (caller.now, AttendanceCache::default());
             let (opened_by, charge) = ((rank, collective), self.ledger.charge(0));
-            Round { opened_by, arrived: RangeSet::new(), values: Vec::new(), len: 0, charge }
+            PendingCollective {
+                opened_by,
+                arrived: RangeSet::new(),
+                values: Vec::new(),
+                len: 0,
+                charge,
+            }
         });
-        if round.arrived.contains(&rank) {
+        if pending.arrived.contains(&rank) {
             return Err(ProtocolViolation::GroupMessage);
         }
-        if round.opened_by.1 != collective {
-            return Ok(Err(Failure::Mismatch([round.opened_by, (rank, collective)])));
+        if pending.opened_by.1 != collective {
+            return Ok(Err(Failure::Mismatch([pending.opened_by, (rank, collective)])));
         }
 
         let value = match member.upload.take() {
             Some((parts, _)) => parts.into_boxed_slice().into(),
             None => Incoming { bytes: value, request: caller.source }.to_bytes(),
         };
-        round.len += value.len();
-        if !fits || round.len > MAX_RESULT_LEN {
+        pending.len += value.len();
+        if !fits || pending.len > MAX_RESULT_LEN {
             return Ok(Err(Failure::TooMuchData));
         }
         let (value, uncounted) = result::count(value, &self.ledger);
-        round.charge.add(ARRIVAL_COST + uncounted);
-        round.arrived.insert(rank..rank + 1);
-        round.values.push((rank, value));
-        group.roll_call.note_arrival();
+        pending.charge.add(ARRIVAL_COST + uncounted);
+        pending.arrived.insert(rank..rank + 1);
+        pending.values.push((rank, value));
+        group.attendance_cache.note_arrival();
 
-        if let Some(round) = formed.round.take_if(|round| round.values.len() == group.size) {
+        if let Some(pending) = formed.pending.take_if(|pending| pending.values.len() == group.size)
+        {
             let mut values = vec![Bytes::new(); group.size];
-            round.values.into_iter().for_each(|(rank, value)| values[rank] = value);
+            pending.values.into_iter().for_each(|(rank, value)| values[rank] = value);
             self.publish(caller, id, &values, collective == Collective::Ring, connections);
         }
         Ok(Ok(()))
@@ -107,7 +114,7 @@ impl Groups {
         connections: &mut Connections,
     ) {
         let group = &mut self.groups[id];
-        (group.since, group.roll_call) = (caller.now, RollCall::default());
+        (group.since, group.attendance_cache) = (caller.now, AttendanceCache::default());
         caller.budget.spend(values.len() * PER_KEY);
         let everything = (!is_ring).then(|| result::gather(values, &self.ledger));
         for (rank, connection) in group.connections().into_iter().enumerate() {
@@ -130,7 +137,7 @@ impl Groups {
         if piece.len() > member.window {
             piece = member.unsent.insert(piece).split_to(member.window);
         }
-        post(connections, id, &Event::Piece { is_last: member.unsent.is_none() });
+        post(connections, id, &GroupNotice::Piece { is_last: member.unsent.is_none() });
         connections.send(id, Outgoing::Piece(Piece::new(piece)));
         Ok(())
     }

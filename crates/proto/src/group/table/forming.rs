@@ -11,17 +11,17 @@ use crate::wire::ConnectionId;
 /// What a member asked for. Ranks are assigned only when the group forms, so that an assigned rank
 /// can never collide with one that is stated later.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Ticket {
+pub(super) enum WantedRank {
     Rank(usize),
     /// Any rank. The number is the order of arrival.
     Any(u64),
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Lobby {
-    waiting: BTreeMap<Ticket, ConnectionId>,
+pub(super) struct Forming {
+    waiting: BTreeMap<WantedRank, ConnectionId>,
     arrivals: u64,
-    /// The stated ranks of those who wait and those who left, as ranges, so that a roll call costs
+    /// The stated ranks of those who wait and those who left, as ranges, so that the attendance costs
     /// what its answer does and not the size of the group.
     stated: RangeSet<usize>,
     left: RangeSet<usize>,
@@ -29,7 +29,7 @@ pub(super) struct Lobby {
     unstated_left: usize,
 }
 
-impl Lobby {
+impl Forming {
     pub(super) fn len(&self) -> usize {
         self.waiting.len()
     }
@@ -39,10 +39,10 @@ impl Lobby {
     }
 
     pub(super) fn holder_of(&self, rank: usize) -> Option<ConnectionId> {
-        self.waiting.get(&Ticket::Rank(rank)).copied()
+        self.waiting.get(&WantedRank::Rank(rank)).copied()
     }
 
-    pub(super) fn enter(&mut self, connection: ConnectionId, rank: Option<usize>) -> Ticket {
+    pub(super) fn enter(&mut self, connection: ConnectionId, rank: Option<usize>) -> WantedRank {
         self.arrivals += 1;
         if let Some(rank) = rank {
             self.stated.insert(rank..rank + 1);
@@ -51,14 +51,14 @@ impl Lobby {
             self.unstated += 1;
             self.unstated_left = self.unstated_left.saturating_sub(1);
         }
-        let ticket = rank.map_or(Ticket::Any(self.arrivals), Ticket::Rank);
-        self.waiting.insert(ticket, connection);
-        ticket
+        let wanted = rank.map_or(WantedRank::Any(self.arrivals), WantedRank::Rank);
+        self.waiting.insert(wanted, connection);
+        wanted
     }
 
-    pub(super) fn leave(&mut self, ticket: Ticket) {
-        self.waiting.remove(&ticket);
-        if let Ticket::Rank(rank) = ticket {
+    pub(super) fn leave(&mut self, wanted: WantedRank) {
+        self.waiting.remove(&wanted);
+        if let WantedRank::Rank(rank) = wanted {
             self.stated.remove(rank..rank + 1);
             self.left.insert(rank..rank + 1);
         } else {
@@ -67,9 +67,10 @@ impl Lobby {
         }
     }
 
-    /// The connections in the order of their ranks. The lobby must be full.
+    /// The connections in the order of their ranks. The forming must be full.
     pub(super) fn seat(&self) -> Vec<ConnectionId> {
-        let mut unstated = self.waiting.range(Ticket::Any(0)..).map(|(_, &connection)| connection);
+        let mut unstated =
+            self.waiting.range(WantedRank::Any(0)..).map(|(_, &connection)| connection);
         (0..self.len())
             .filter_map(|rank| self.holder_of(rank).or_else(|| unstated.next()))
             .collect()

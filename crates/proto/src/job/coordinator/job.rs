@@ -10,9 +10,11 @@
 
 mod admission;
 mod forming;
+mod probes;
 mod rivals;
 mod roster;
 mod status;
+mod stopping;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -23,14 +25,11 @@ use hashbrown::HashMap;
 use musterpoint_util::{Printable, after};
 
 use self::forming::{Offer, Proposal};
-use super::nodes::{Node, Nodes, Role};
+use super::nodes::{NodeEntry, NodeTable, Role};
 use super::round::{LastRound, Phase};
 use super::{Outbox, Peer};
-use crate::job::NAME_HOLD;
 use crate::job::history::History;
-use crate::job::message::{
-    Call, Ending, Enlistment, Event, NodeCount, Outcome, Reach, RoundId, Standing,
-};
+use crate::job::message::{Announcement, JobCall, JobNotice, NodeCount, Outcome, Standing};
 
 /// How long a job with no nodes is remembered.
 const RETENTION: Duration = Duration::from_secs(24 * 3600);
@@ -41,9 +40,9 @@ const JOB_COST: usize = 4 << 10;
 pub(super) struct Job {
     name: Arc<str>,
     rules: Rules,
-    nodes: Nodes,
+    nodes: NodeTable,
     /// Newcomers that are in conflict with a node, by that node's connection and then their own.
-    contenders: BTreeMap<(Peer, Peer), Box<Enlistment>>,
+    contenders: BTreeMap<(Peer, Peer), Box<Announcement>>,
     /// The node that each of them is in conflict with.
     opponents: HashMap<Peer, Peer>,
     last: Option<LastRound>,
@@ -55,11 +54,13 @@ pub(super) struct Job {
     /// The node that etcd has elected to host this coordinator, and the round that it is committing.
     elected: Option<Peer>,
     proposal: Option<Proposal>,
+    /// The elected node, once it has been asked to record the last round's success.
+    recorder: Option<Peer>,
     /// How earlier runs have ended, for nodes that return late.
     outcomes: VecDeque<(u64, Outcome)>,
     /// Since when no node has been connected.
     pub(super) empty_since: Option<Instant>,
-    /// The last answer to a roll call, and until when it may be given again.
+    /// The last roster that was sent, and until when it may be given again.
     roster: Option<(Bytes, Instant)>,
     pub(super) history: History,
     span: tracing::Span,
@@ -75,20 +76,24 @@ struct Rules {
     grace: Duration,
     /// Whether a node has come by way of etcd.
     needs_commit: bool,
+    /// Whether its nodes run workers on the lease.
+    has_workers: bool,
 }
 
-impl From<&Enlistment> for Rules {
-    fn from(&Enlistment { nodes, max_restarts, settle, silence, grace, .. }: &Enlistment) -> Self {
-        Self { nodes, max_restarts, settle, silence, grace, needs_commit: false }
+impl From<&Announcement> for Rules {
+    fn from(
+        &Announcement { nodes, max_restarts, settle, silence, grace, has_workers, .. }: &Announcement,
+    ) -> Self {
+        Self { nodes, max_restarts, settle, silence, grace, needs_commit: false, has_workers }
     }
 }
 
 impl Job {
-    pub(super) fn new(first: &Enlistment, now: Instant) -> Self {
+    pub(super) fn new(first: &Announcement, now: Instant) -> Self {
         Self {
             name: first.job.as_str().into(),
             rules: first.into(),
-            nodes: Nodes::default(),
+            nodes: NodeTable::default(),
             contenders: BTreeMap::new(),
             opponents: HashMap::new(),
             last: None,
@@ -97,6 +102,7 @@ impl Job {
             offer: None,
             elected: None,
             proposal: None,
+            recorder: None,
             outcomes: VecDeque::new(),
             empty_since: None,
             roster: None,
@@ -109,12 +115,12 @@ impl Job {
         &self.name
     }
 
-    /// About what `enlistment` adds to the cost, at most.
-    pub(super) fn cost_of(enlistment: &Enlistment) -> usize {
-        let recorded = enlistment.introduction.iter().map(|told| &told.recorded);
-        let rounds = recorded.chain([&enlistment.standing]).filter_map(Standing::round);
+    /// About what `announcement` adds to the cost, at most.
+    pub(super) fn cost_of(announcement: &Announcement) -> usize {
+        let recorded = announcement.introduction.iter().map(|told| &told.recorded);
+        let rounds = recorded.chain([&announcement.report.standing]).filter_map(Standing::round);
         let seats = rounds.map(|round| round.size).max().unwrap_or(0);
-        JOB_COST + enlistment.job.len() + Nodes::cost_of(&enlistment.process) + seats
+        JOB_COST + announcement.job.len() + NodeTable::cost_of(&announcement.process) + seats
     }
 
     pub(super) fn cost(&self) -> usize {
@@ -133,29 +139,32 @@ impl Job {
     pub(super) fn handle_input(
         &mut self,
         peer: Peer,
-        call: Call,
+        call: JobCall,
         outbox: &mut Outbox,
         now: Instant,
     ) {
         match call {
-            Call::Enlist(enlistment) => self.enlist(peer, enlistment, outbox, now),
-            Call::Leave(standing) => {
-                self.take_standing(peer, standing, None, outbox, now);
+            JobCall::Announce(announcement) => self.announce(peer, announcement, outbox, now),
+            JobCall::Extend => self.extend(peer, outbox, now),
+            JobCall::Leave(report) => {
+                self.take_report(peer, report, outbox, now);
                 self.close(peer, false, outbox, now);
             }
-            Call::Hosting { address, is_loopback, run } => {
+            JobCall::Hosting { address, is_loopback, run } => {
                 if let Some((_, offer)) = self.offer.as_mut().filter(|(lead, _)| *lead == peer) {
                     *offer = Some(Offer { address, is_loopback, run });
                 }
             }
-            Call::Probed(id, reach) => self.take_probe(peer, id, reach, outbox, now),
-            Call::RollCall => self.answer_roll_call(peer, outbox, now),
-            Call::Pong => self.refuse_contenders(peer, outbox),
-            Call::History(rounds) if self.nodes.get(peer).is_some() => {
+            JobCall::Probed(id, reach) => self.take_probe(peer, id, reach, outbox, now),
+            JobCall::AskRoster => self.send_roster(peer, outbox, now),
+            JobCall::Pong => self.refuse_contenders(peer, outbox),
+            JobCall::History(rounds) if self.nodes.get(peer).is_some() => {
                 self.history.merge(rounds, now)
             }
-            Call::Committed(id) if self.elected == Some(peer) => self.take_commit(id, outbox, now),
-            Call::History(_) | Call::Committed(_) => {}
+            JobCall::Committed(id) if self.elected == Some(peer) => {
+                self.take_commit(id, outbox, now)
+            }
+            JobCall::History(_) | JobCall::Committed(_) => {}
         }
     }
 
@@ -211,14 +220,6 @@ impl Job {
         may_grow.then(|| self.settles_at(round.size + candidates >= max))
     }
 
-    /// When to go on without the members of an ended round that are not back.
-    fn stops_at(&self) -> Option<Instant> {
-        let last = self.last.as_ref()?;
-        let Phase::Stopping { deadline, .. } = last.phase else { return None };
-        let has_members = self.nodes.count(Role::Member) > 0;
-        Some(if has_members { deadline } else { deadline.min(last.awaited_until) })
-    }
-
     fn settles_at(&self, is_at_once: bool) -> Instant {
         after(self.last_arrival, if is_at_once { Duration::ZERO } else { self.rules.settle })
     }
@@ -231,23 +232,25 @@ impl Job {
             Role::Spare | Role::Candidate | Role::Survivor => Role::Spare,
         });
         (self.last, self.is_settled, self.roster) = (Some(round), false, None);
-        (self.offer, self.proposal) = (None, None);
+        (self.offer, self.proposal, self.recorder) = (None, None, None);
     }
 
     fn watch_running_round(&mut self, outbox: &mut Outbox, now: Instant) {
         let should_grow = self.grows_at().is_some_and(|at| now >= at);
-        let Some(LastRound { round, phase, gone, .. }) = &mut self.last else { return };
+        let Some(LastRound { round, phase, gone, refused_since, .. }) = &mut self.last else {
+            return;
+        };
         let Phase::Running { out_of_touch, is_asked_to_grow } = phase else { return };
         if should_grow {
             *is_asked_to_grow = true;
             outbox.send_all(
                 self.nodes.with_id(round.id.lead).map(|n| n.peer),
-                &Event::Grow(round.id),
+                &JobNotice::Grow(round.id),
             );
         }
         let is_in_touch = self.nodes.count(Role::Member) > 0;
         if is_in_touch == out_of_touch.is_some() {
-            *out_of_touch = (!is_in_touch).then_some(now);
+            (*out_of_touch, *refused_since) = ((!is_in_touch).then_some(now), None);
             let names: Vec<_> =
                 gone.iter().map(|(rank, process)| format!("node {rank} ({process})")).collect();
             match is_in_touch {
@@ -262,27 +265,11 @@ impl Job {
         }
     }
 
-    /// Goes on once every survivor is back, or has had its time.
-    fn end_stopping(&mut self, outbox: &mut Outbox, now: Instant) {
-        let (Some(deadline), Some(last)) = (self.stops_at(), &mut self.last) else { return };
-        let Phase::Stopping { ending, .. } = &last.phase else { return };
-        let is_everyone_back = self.nodes.count(Role::Member) == 0 && last.knows_everyone();
-        if !is_everyone_back && now < deadline && *ending != Ending::Finished {
-            return;
-        }
-        tracing::debug!(number = last.round.id.number, %ending, "a round has ended");
-        if let Some(outcome) = last.round.outcome(ending) {
-            return self.end_run(outcome, outbox, now);
-        }
-        let restarts = last.round.restarts + u32::from(ending.is_failure());
-        (last.phase, self.is_settled, self.roster) = (Phase::Over { restarts }, true, None);
-    }
-
     /// Tells the run's nodes its outcome and lets them go. Newcomers stay, for the next run.
     fn end_run(&mut self, outcome: Outcome, outbox: &mut Outbox, now: Instant) {
-        let belongs = |node: &&Node| node.role != Role::Newcomer;
+        let belongs = |node: &&NodeEntry| node.role != Role::Newcomer;
         let peers: Vec<_> = self.nodes.iter().filter(belongs).map(|node| node.peer).collect();
-        outbox.send_all(peers.iter().copied(), &Event::Over(outcome.clone()));
+        outbox.send_all(peers.iter().copied(), &JobNotice::Over(outcome.clone()));
         self.forget_run(outcome);
         // All go before any contender is tried again, which would otherwise meet the next of them.
         peers.iter().for_each(|&peer| drop(self.remove(peer)));
@@ -303,33 +290,6 @@ impl Job {
         self.outcomes.push_front((run, outcome));
     }
 
-    fn take_probe(
-        &mut self,
-        peer: Peer,
-        id: RoundId,
-        reach: Reach,
-        outbox: &mut Outbox,
-        now: Instant,
-    ) {
-        let Some(last) = self.last.as_ref().filter(|last| last.round.id == id) else { return };
-        let Phase::Running { out_of_touch, .. } = last.phase else { return };
-        let is_reached = reach == Reach::Admitted;
-        // Its store is gone, and its members have all closed their connections or never came here.
-        let has_died = !last.may_run_unseen() || (reach == Reach::Refused && last.is_deserted(now));
-        match (self.nodes.get(peer).map(|node| node.role), out_of_touch) {
-            (Some(Role::Spare | Role::Candidate), None) => self.nodes.update(peer, |node| {
-                node.role = if is_reached { Role::Candidate } else { Role::Spare };
-                node.cannot_reach = (!is_reached).then_some(id.lead);
-            }),
-            (Some(Role::Newcomer), Some(since))
-                if !is_reached && (has_died || now >= since + NAME_HOLD) =>
-            {
-                self.end_run(Outcome::Superseded, outbox, now);
-            }
-            _ => {}
-        }
-    }
-
     fn tell_waiting(&mut self, outbox: &mut Outbox) {
         let waiting: Vec<_> = self.nodes.waiting().map(|node| node.peer).collect();
         waiting.into_iter().for_each(|peer| self.tell(peer, outbox));
@@ -338,11 +298,14 @@ impl Job {
 
     /// Tells a waiting node whether a round is running without it.
     fn tell(&mut self, peer: Peer, outbox: &mut Outbox) {
-        let Some(LastRound { round, phase: Phase::Running { out_of_touch, .. }, .. }) = &self.last
+        let Some(last @ LastRound { round, phase: Phase::Running { out_of_touch, .. }, .. }) =
+            &self.last
         else {
-            return outbox.send(peer, &Event::Gathering);
+            return outbox.send(peer, &JobNotice::Gathering);
         };
         let (is_in_touch, has_room) = (out_of_touch.is_none(), round.size < self.rules.nodes.max);
+        let lead = self.nodes.with_id(round.id.lead).map(|lead| lead.peer);
+        let is_hosted_by_round = round.size == 1 && lead.is_some() && lead == self.elected;
         self.nodes.update(peer, |node| {
             // A store on loopback is out of another host's reach, but the next round's will not be.
             let can_probe = !round.is_loopback || node.coordinator.is_loopback();
@@ -351,9 +314,19 @@ impl Job {
                     node.role = if can_probe { Role::Spare } else { Role::Candidate };
                     can_probe && has_room
                 }
-                false => node.role == Role::Newcomer,
+                false => {
+                    node.role == Role::Newcomer || (can_probe && last.absences.have_all_closed())
+                }
             };
-            outbox.send(peer, &Event::Standby { round: round.clone(), is_in_touch, probe });
+            outbox.send(
+                peer,
+                &JobNotice::Standby {
+                    round: round.clone(),
+                    is_in_touch,
+                    probe,
+                    is_hosted_by_round,
+                },
+            );
         });
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::Instant;
 
 use hashbrown::HashMap;
 
@@ -14,7 +15,7 @@ pub(super) type Arrival = u64;
 const NODE_COST: usize = 512;
 
 #[derive(Debug)]
-pub(super) struct Node {
+pub(super) struct NodeEntry {
     pub(super) peer: Peer,
     pub(super) id: u64,
     pub(super) connection: u64,
@@ -24,6 +25,8 @@ pub(super) struct Node {
     pub(super) role: Role,
     /// Its rank in the last round that it was in.
     pub(super) last_rank: Option<usize>,
+    /// Until when this coordinator has let its workers run.
+    pub(super) extended_until: Option<Instant>,
     /// The id of a lead that it could not reach.
     pub(super) cannot_reach: Option<u64>,
 }
@@ -40,7 +43,7 @@ pub(super) enum Role {
     Member,
     /// It is back from the job's last round.
     Survivor,
-    /// It is in some other round, and is not back from that.
+    /// It is not back from some other round, or cannot take a seat yet.
     Straggler,
 }
 
@@ -51,8 +54,8 @@ impl Role {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Nodes {
-    all: BTreeMap<Arrival, Node>,
+pub(super) struct NodeTable {
+    all: BTreeMap<Arrival, NodeEntry>,
     arrivals: Arrival,
     by_peer: HashMap<Peer, Arrival>,
     by_id: HashMap<u64, Arrival>,
@@ -62,7 +65,7 @@ pub(super) struct Nodes {
     cost: usize,
 }
 
-impl Nodes {
+impl NodeTable {
     pub(super) fn cost_of(process: &Process) -> usize {
         NODE_COST + process.host.len()
     }
@@ -89,28 +92,28 @@ impl Nodes {
     }
 
     /// In the order of arrival.
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Node> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &NodeEntry> {
         self.all.values()
     }
 
-    pub(super) fn waiting(&self) -> impl Iterator<Item = &Node> {
+    pub(super) fn waiting(&self) -> impl Iterator<Item = &NodeEntry> {
         self.iter().filter(|node| node.role.is_waiting())
     }
 
-    pub(super) fn get(&self, peer: Peer) -> Option<&Node> {
+    pub(super) fn get(&self, peer: Peer) -> Option<&NodeEntry> {
         self.all.get(self.by_peer.get(&peer)?)
     }
 
-    pub(super) fn with_id(&self, id: u64) -> Option<&Node> {
+    pub(super) fn with_id(&self, id: u64) -> Option<&NodeEntry> {
         self.all.get(self.by_id.get(&id)?)
     }
 
-    pub(super) fn stating(&self, rank: usize) -> Option<&Node> {
+    pub(super) fn stating(&self, rank: usize) -> Option<&NodeEntry> {
         self.all.get(self.by_stated_rank.get(&rank)?)
     }
 
     /// Its peer, its id and its stated rank must be free.
-    pub(super) fn insert(&mut self, node: Node) {
+    pub(super) fn insert(&mut self, node: NodeEntry) {
         self.arrivals += 1;
         self.by_peer.insert(node.peer, self.arrivals);
         self.by_id.insert(node.id, self.arrivals);
@@ -120,7 +123,7 @@ impl Nodes {
         self.all.insert(self.arrivals, node);
     }
 
-    pub(super) fn remove(&mut self, peer: Peer) -> Option<Node> {
+    pub(super) fn remove(&mut self, peer: Peer) -> Option<NodeEntry> {
         let node = self.all.remove(&self.by_peer.remove(&peer)?)?;
         self.by_id.remove(&node.id);
         node.stated_rank.map(|rank| self.by_stated_rank.remove(&rank));
@@ -130,7 +133,7 @@ impl Nodes {
     }
 
     /// `change` must leave the peer, the id, the process and the stated rank as they are.
-    pub(super) fn update(&mut self, peer: Peer, change: impl FnOnce(&mut Node)) {
+    pub(super) fn update(&mut self, peer: Peer, change: impl FnOnce(&mut NodeEntry)) {
         if let Some(node) = self.by_peer.get(&peer).and_then(|arrival| self.all.get_mut(arrival)) {
             self.counts[node.role as usize] -= 1;
             change(node);

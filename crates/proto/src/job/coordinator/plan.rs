@@ -1,12 +1,12 @@
 //! Chooses the members of the next round, and their ranks.
 
-use super::nodes::{Node, Nodes, Role};
+use super::nodes::{NodeEntry, NodeTable, Role};
 use crate::job::message::NodeCount;
 
 /// The members in the order of their ranks. At least `count.min` nodes must be waiting.
-pub(super) fn plan(nodes: &Nodes, count: NodeCount) -> Vec<&Node> {
+pub(super) fn plan(nodes: &NodeTable, count: NodeCount) -> Vec<&NodeEntry> {
     let everyone = seat(nodes.waiting().collect(), count);
-    let is_cut_off = |node: &Node| node.cannot_reach == Some(everyone[0].id);
+    let is_cut_off = |node: &NodeEntry| node.cannot_reach == Some(everyone[0].id);
     if !everyone.iter().copied().any(is_cut_off) {
         return everyone;
     }
@@ -15,13 +15,13 @@ pub(super) fn plan(nodes: &Nodes, count: NodeCount) -> Vec<&Node> {
     if reachable.len() >= count.min { seat(reachable, count) } else { everyone }
 }
 
-fn seat(mut nodes: Vec<&Node>, count: NodeCount) -> Vec<&Node> {
+fn seat(mut nodes: Vec<&NodeEntry>, count: NodeCount) -> Vec<&NodeEntry> {
     let is_fixed = count.min == count.max;
     // The sorts are stable, so the order of arrival decides the rest.
     nodes
         .sort_by_key(|node| (!is_fixed || node.stated_rank.is_none(), node.role != Role::Survivor));
     nodes.truncate(count.max);
-    let last_rank = |node: &Node| node.last_rank.filter(|_| node.role == Role::Survivor);
+    let last_rank = |node: &NodeEntry| node.last_rank.filter(|_| node.role == Role::Survivor);
     nodes.sort_by_key(|node| [node.stated_rank, last_rank(node)].map(|r| r.unwrap_or(usize::MAX)));
     if !is_fixed && nodes[0].stated_rank.is_some() {
         return nodes;

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use musterpoint_util::after;
 
-use crate::job::message::{Ending, Round};
-use crate::wire::Process;
+use super::absences::Absences;
+use crate::job::message::{Ending, NodeReport, RoundInfo, Standing, Success};
+use crate::wire::{Departure, Process};
 
 /// How many members that have gone are remembered by name.
 pub(super) const NAMES_KEPT: usize = 8;
@@ -15,15 +16,23 @@ const REDIAL_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) struct LastRound {
-    pub(super) round: Round,
+    pub(super) round: RoundInfo,
     pub(super) phase: Phase,
-    /// By rank, whether this coordinator has heard of the member. One that took over has not.
-    is_known: Vec<bool>,
-    unknown: usize,
-    /// Until when those may be expected.
+    /// The ending that counts so far, and since when the round is known to be over.
+    pub(super) ending: Option<(Ending, Weight, Instant)>,
+    pub(super) absences: Absences,
+    /// Until when the members may be expected that this coordinator has never heard of.
     pub(super) awaited_until: Instant,
-    /// Whether a member's connection has ended in silence, so that it may be working yet.
-    has_silent_member: bool,
+    /// By when the leases from the round's store have ended, once a member has said.
+    leases_end: Option<Instant>,
+    /// The same for the extensions of members that are not connected.
+    pub(super) extensions_end: Instant,
+    /// Whether no other coordinator can have recorded the round's success, or started the next.
+    is_in_charge: bool,
+    /// What the members that are back have said, taken together.
+    success: Success,
+    /// Since when its store's port has been found closed, while it is out of touch.
+    pub(super) refused_since: Option<Instant>,
     /// The first few members that have gone and have not come back.
     pub(super) gone: BTreeMap<usize, Process>,
 }
@@ -36,7 +45,7 @@ pub(super) enum Phase {
         is_asked_to_grow: bool,
     },
     /// A member has said that it has ended, and the others have until `deadline` to come back.
-    Stopping { ending: Ending, weight: Weight, deadline: Instant },
+    Stopping { deadline: Instant },
     /// `restarts` is the count for the next round.
     Over { restarts: u32 },
 }
@@ -53,69 +62,105 @@ pub(super) enum Weight {
 
 impl LastRound {
     /// A round that this coordinator has formed.
-    pub(super) fn formed(round: Round, now: Instant) -> Self {
+    pub(super) fn formed(round: RoundInfo, now: Instant) -> Self {
         Self {
             phase: Phase::Running { out_of_touch: None, is_asked_to_grow: false },
-            is_known: vec![true; round.size],
-            unknown: 0,
+            ending: None,
+            absences: Absences::none(round.size),
             awaited_until: now,
-            has_silent_member: false,
+            leases_end: None,
+            extensions_end: now,
+            is_in_charge: true,
+            success: Success::Possible,
+            refused_since: None,
             gone: BTreeMap::new(),
             round,
         }
     }
 
-    /// A round that this coordinator has only heard of. Its members get `silence` to connect.
-    pub(super) fn adopted(round: Round, silence: Duration, now: Instant) -> Self {
+    /// A round that this coordinator has only heard of. An earlier one may have given its members
+    /// an `extension` just now. With `is_in_etcd`, what that one has decided is on record.
+    pub(super) fn adopted(
+        round: RoundInfo,
+        extension: Duration,
+        is_in_etcd: bool,
+        now: Instant,
+    ) -> Self {
         Self {
             phase: Phase::Running { out_of_touch: Some(now), is_asked_to_grow: false },
-            is_known: vec![false; round.size],
-            unknown: round.size,
-            awaited_until: after(now, silence.max(REDIAL_TIME)),
+            absences: Absences::all_unknown(round.size),
+            awaited_until: after(now, round.silence.max(REDIAL_TIME)),
+            extensions_end: after(now, extension),
+            is_in_charge: is_in_etcd,
             ..Self::formed(round, now)
         }
     }
 
     pub(super) fn cost(&self) -> usize {
-        let ending =
-            if let Phase::Stopping { ending, .. } = &self.phase { ending.len() } else { 0 };
         let names: usize = self.gone.values().map(|process| process.host.len()).sum();
-        self.is_known.len() + self.round.address.len() + ending + names
+        let ending = self.ending().map_or(0, Ending::len);
+        self.absences.cost() + self.round.address.len() + ending + names
     }
 
     pub(super) fn is_running(&self) -> bool {
         matches!(self.phase, Phase::Running { .. })
     }
 
-    /// Whether every member is either connected or known to have gone.
-    pub(super) fn knows_everyone(&self) -> bool {
-        self.unknown == 0
+    pub(super) fn ending(&self) -> Option<&Ending> {
+        self.ending.as_ref().map(|(ending, ..)| ending)
     }
 
-    /// Whether no member has come to this coordinator, in all the time that they were given.
-    pub(super) fn is_deserted(&self, now: Instant) -> bool {
-        self.unknown == self.round.size && now >= self.awaited_until
+    /// Whether every member knows of the round's success.
+    pub(super) fn is_confirmed(&self) -> bool {
+        self.success == Success::Confirmed
     }
 
-    /// Whether a member that is not connected may be alive.
-    pub(super) fn may_run_unseen(&self) -> bool {
-        self.has_silent_member || !self.knows_everyone()
+    /// Whether an earlier coordinator may have settled on another outcome than this one would.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        !self.is_in_charge && self.ending.is_some() && self.success == Success::Possible
     }
 
-    pub(super) fn note_present(&mut self, rank: usize) {
-        self.note_known(rank);
+    /// By when the workers of the members that are not connected have surely ended.
+    pub(super) fn workers_end(&self) -> Option<Instant> {
+        let (ending, _, since) = self.ending.as_ref()?;
+        // A proxy can close a connection too. So a close counts as a launcher's death, and that of its
+        // workers, only if the round's store has seen a launcher die at about that time.
+        let is_kill = matches!(ending, Ending::Lost { how: Departure::Disconnected, .. });
+        let is_recent = |closed: Instant| after(closed, self.round.silence) >= *since;
+        let are_dead = is_kill
+            && self.absences.have_all_closed()
+            && self.absences.oldest_close().is_some_and(is_recent);
+        let is_waiting = !(self.absences.is_empty() || are_dead);
+        self.leases_end.filter(|_| is_waiting).map(|end| end.max(self.extensions_end))
+    }
+
+    /// Takes the report of a member that is connected.
+    pub(super) fn note_present(&mut self, rank: usize, report: &NodeReport) {
+        self.absences.note_present(rank);
         self.gone.remove(&rank);
+        // No coordinator decides anything while a member is still at work.
+        self.is_in_charge |= matches!(report.standing, Standing::Member(..))
+            && report.running_for.is_some()
+            && report.success == Success::No;
     }
 
-    pub(super) fn note_gone(&mut self, rank: usize, process: Process, is_silent: bool) {
-        self.has_silent_member |= is_silent;
+    pub(super) fn note_gone(&mut self, rank: usize, process: Process) {
         if self.gone.len() < NAMES_KEPT {
             self.gone.insert(rank, process);
         }
     }
 
-    /// Takes a member's word for how the round has ended. The others have until `deadline`.
-    pub(super) fn note_ending(&mut self, rank: usize, ending: Ending, deadline: Instant) {
+    /// Takes the word of a member that is back. The others have until `deadline`.
+    pub(super) fn note_ending(&mut self, report: NodeReport, deadline: Instant, now: Instant) {
+        let Standing::Back(_, rank, ending) = report.standing else { return };
+        let leases_end = after(now, report.leases_left.min(self.round.silence));
+        self.leases_end = Some(self.leases_end.map_or(leases_end, |end| end.min(leases_end)));
+        if self.success == Success::Possible {
+            self.success = report.success;
+        }
+        if let Ending::Lost { rank, how, .. } = &ending {
+            self.absences.note_named(*rank, (*how == Departure::Disconnected).then_some(now));
+        }
         let weight = match &ending {
             Ending::Finished => Weight::Success,
             _ if rank == 0 => Weight::FromLead,
@@ -123,21 +168,18 @@ impl LastRound {
             Ending::Lost { rank: 0, .. } => Weight::LostTheLead,
             _ => Weight::HeardFromLead,
         };
-        self.note_known(rank);
-        if let Ending::Lost { rank, .. } = ending {
-            self.note_known(rank);
-        }
-        let deadline = match self.phase {
-            Phase::Running { .. } => deadline,
-            Phase::Stopping { weight: earlier, deadline, .. } if earlier < weight => deadline,
-            Phase::Stopping { .. } | Phase::Over { .. } => return,
-        };
-        self.phase = Phase::Stopping { ending, weight, deadline };
-    }
-
-    fn note_known(&mut self, rank: usize) {
-        if let Some(is_known @ false) = self.is_known.get_mut(rank) {
-            (*is_known, self.unknown) = (true, self.unknown - 1);
+        match (&self.phase, &mut self.ending) {
+            (Phase::Stopping { .. }, Some((known, known_weight, _))) => {
+                if weight > *known_weight {
+                    (*known, *known_weight) = (ending, weight);
+                }
+            }
+            // Only a success reopens the matter, since the next round would do the work again.
+            (Phase::Over { .. }, _) if weight != Weight::Success => {}
+            _ => {
+                self.phase = Phase::Stopping { deadline };
+                self.ending = Some((ending, weight, now));
+            }
         }
     }
 }

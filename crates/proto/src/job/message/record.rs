@@ -2,17 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ending, Outcome, Round, Standing};
-use crate::wire::{decode, encode};
+use super::{Ending, Outcome, RoundInfo, Standing};
+use crate::wire::{VERSION, decode, encode};
 
-/// The first byte of a stored record. Another encoding would have another.
-const FORMAT: u8 = 1;
+/// The first byte of a stored record.
+const FORMAT: u8 = VERSION as u8;
 
 /// A round that has been committed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     /// The round.
-    pub round: Round,
+    pub round: RoundInfo,
     /// Its members' ids by rank, for those that miss their assignment. Empty once it has formed,
     /// if a member has had to write it again.
     pub members: Vec<u64>,
@@ -40,7 +40,7 @@ impl Record {
     /// Gives `None` for a value that is not a record.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let record: Self = decode(bytes.strip_prefix(&[FORMAT])?).ok()?;
-        let is_valid = record.members.len() <= record.round.size && record.hearsay().is_valid();
+        let is_valid = record.members.len() <= record.round.size && record.as_standing().is_valid();
         is_valid.then_some(record)
     }
 
@@ -50,7 +50,7 @@ impl Record {
     }
 
     /// What a coordinator can learn from it, as if some node had that standing.
-    pub(crate) fn hearsay(&self) -> Standing {
+    pub(crate) fn as_standing(&self) -> Standing {
         match self.progress.clone() {
             Progress::Begun => Standing::Spare(self.round.clone()),
             Progress::Ended(rank, ending) => Standing::Back(self.round.clone(), rank, ending),

@@ -1,4 +1,4 @@
-//! The coordinator's answer to a roll call.
+//! The coordinator's account of who has come.
 
 use std::fmt;
 
@@ -31,6 +31,7 @@ pub(crate) enum Stage {
     Running { number: u64, size: usize },
     OutOfTouch { number: u64 },
     Stopping { number: u64 },
+    InDoubt { number: u64 },
 }
 
 impl fmt::Display for Roster {
@@ -49,6 +50,13 @@ impl fmt::Display for Roster {
                     f,
                     "the coordinator has lost all members of round {number}, which may still be \
                      running, so no other round may start under this job's name"
+                );
+            }
+            Stage::InDoubt { number } => {
+                return write!(
+                    f,
+                    "round {number} may have succeeded before this coordinator started, and no \
+                     member has come that knows"
                 );
             }
             Stage::Stopping { number } => write!(f, "round {number} is stopping; ")?,

@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use super::{Node, NodeEvent};
+use super::{Node, NodeAction};
 use crate::job::message::{
-    Call, Ending, Introduction, Outcome, Progress, Record, Round, RoundId, Standing,
+    Ending, Introduction, JobCall, Obstacle, Outcome, Progress, Record, RoundId, RoundInfo,
+    Standing,
 };
 
 impl Node {
@@ -13,8 +14,8 @@ impl Node {
     }
 
     /// Its round, if that has formed and has not ended.
-    pub(in crate::job) fn running_round(&self) -> Option<&Round> {
-        self.running_since.and(self.standing.round())
+    pub(in crate::job) fn running_round(&self) -> Option<&RoundInfo> {
+        self.membership.as_ref().filter(|own| !own.has_ended).and(self.standing.round())
     }
 
     /// The round that it is back from, if it cannot go on alone.
@@ -45,7 +46,7 @@ impl Node {
         is_elected: bool,
         now: Instant,
     ) {
-        let recorded = record.map_or(Standing::New, Record::hearsay);
+        let recorded = record.map_or(Standing::New, Record::as_standing);
         self.introduction = Some(Introduction { is_elected, recorded });
 
         // The assignment was lost with its connection. No round forms without all its members, so
@@ -55,20 +56,19 @@ impl Node {
             && self.standing.membership() != Some(round)
             && !self.is_member()
         {
-            let ending = Ending::NotFormed("a member has lost the coordinator".into());
-            self.standing = Standing::Back(round.clone(), rank, ending);
+            let ending = Ending::NotFormed(Obstacle::CoordinatorLost);
+            self.stand(Standing::Back(round.clone(), rank, ending));
             self.begin_waiting(now);
         }
     }
 
-    /// The answer to [`NodeEvent::Commit`].
+    /// The answer to [`NodeAction::Commit`].
     pub(in crate::job) fn committed(&mut self, id: RoundId) {
-        self.send(Call::Committed(id));
+        self.send(JobCall::Committed(id));
     }
 
-    /// The answer to [`NodeEvent::Confirm`], with any [`NodeEvent::End`] that has come since.
-    pub(in crate::job) fn confirmed(&mut self, round: Round, rank: usize, ending: Option<Ending>) {
-        self.events.push_back(NodeEvent::Join(round, rank));
-        self.events.extend(ending.map(NodeEvent::End));
+    /// The answer to [`NodeAction::Confirm`].
+    pub(in crate::job) fn confirmed(&mut self, round: RoundInfo, rank: usize) {
+        self.events.push_back(NodeAction::Join(round, rank));
     }
 }

@@ -11,10 +11,10 @@ use musterpoint_connector::{Endpoint, Retry};
 use musterpoint_proto::greeting::Role;
 use musterpoint_proto::job::election::{Request, Revision, View};
 use musterpoint_proto::job::message::Standing;
-use musterpoint_proto::job::{Election, Node, NodeEvent};
+use musterpoint_proto::job::{Election, Node, NodeAction};
 use musterpoint_store::Server;
 use musterpoint_store::link::StoreLink;
-use musterpoint_util::{expiry, timeout};
+use musterpoint_util::{Timer, timeout};
 use tokio::time::Instant;
 
 use super::{Dial, Locator};
@@ -22,10 +22,11 @@ use crate::Etcd;
 use crate::error::Cause;
 use crate::etcd::{Cluster, Failure, Keys};
 use crate::host::LINGER;
-use crate::job::{Hosting, JobBuilder, hosting, now};
+use crate::job::{Hosting, JobBuilder, hosting};
+use crate::now;
 
 /// How long a node that has ended tries to leave etcd in order. The leases do the rest.
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Answer = Result<View, Failure>;
 
@@ -35,13 +36,13 @@ pub(in crate::job) struct Elected {
     /// The request that is on its way. It has the candidacy meanwhile.
     request: Fuse<BoxFuture<'static, (Option<Candidacy>, Answer)>>,
     candidacy: Option<Candidacy>,
-    /// The coordinator and the address in its seat, while this node is elected.
+    /// The coordinator and the address in its key, while this node is elected.
     hosted: Option<(Arc<Server>, String)>,
-    timer: (Option<std::time::Instant>, Fuse<BoxFuture<'static, ()>>),
+    timer: Timer,
     /// Why etcd's last answer is missing.
     failure: Option<Failure>,
     has_answered: bool,
-    is_seat_taken: bool,
+    has_leader: bool,
 }
 
 struct Access {
@@ -50,7 +51,7 @@ struct Access {
     keys: Keys,
 }
 
-/// A port that listens before its address is put in the seat, so that nobody is refused there.
+/// A port that listens before its address is put in etcd, so that nobody is refused there.
 struct Candidacy {
     acceptor: Acceptor,
     address: String,
@@ -83,10 +84,10 @@ impl Elected {
             request: Fuse::terminated(),
             candidacy: None,
             hosted: None,
-            timer: (None, Fuse::terminated()),
+            timer: Timer::default(),
             failure: None,
             has_answered: false,
-            is_seat_taken: false,
+            has_leader: false,
         }
     }
 
@@ -112,11 +113,11 @@ impl Elected {
         if self.failure.take().is_some() {
             tracing::info!("etcd answers");
         }
-        (self.has_answered, self.is_seat_taken) = (true, view.seat.is_some());
+        (self.has_answered, self.has_leader) = (true, view.leader.is_some());
         let is_alone =
             self.hosted.as_ref().is_some_and(|(server, _)| server.totals().job_nodes <= 1);
         self.election.handle_response(view, is_alone, node, now());
-        self.candidacy.take_if(|_| view.seat.as_ref().is_some_and(|seat| !seat.is_own));
+        self.candidacy.take_if(|_| view.leader.as_ref().is_some_and(|leader| !leader.is_own));
     }
 
     fn take_failure(&mut self, failure: Failure) -> Result<(), Cause> {
@@ -135,9 +136,9 @@ impl Elected {
         Ok(())
     }
 
-    /// Runs a coordinator for exactly as long as the seat is this node's.
-    fn keep_office(&mut self) {
-        if !self.election.seat().is_some_and(|seat| seat.is_own) {
+    /// Runs a coordinator for exactly as long as this node is the leader.
+    fn follow_leadership(&mut self) {
+        if !self.election.leader().is_some_and(|leader| leader.is_own) {
             self.hosted.take().inspect(|_| tracing::debug!("no longer hosting the coordinator"));
         } else if let Some(Candidacy { acceptor, address }) = self.candidacy.take() {
             tracing::info!("elected to host the coordinator, at {address}");
@@ -147,7 +148,7 @@ impl Elected {
 }
 
 impl Locator for Elected {
-    fn next_event(&mut self, node: &mut Node) -> Option<NodeEvent> {
+    fn next_action(&mut self, node: &mut Node) -> Option<NodeAction> {
         self.election.poll_output(node, now())
     }
 
@@ -162,28 +163,22 @@ impl Locator for Elected {
                 Err(failure) => self.take_failure(failure)?,
             }
         } else {
-            let at = self.election.next_timeout(node);
-            if self.timer.0 != at {
-                self.timer =
-                    (at, at.map_or(Fuse::terminated(), |at| expiry(at.into()).boxed().fuse()));
-            }
-            ready!(self.timer.1.poll_unpin(cx));
-            self.timer.0 = None;
+            ready!(self.timer.poll_at(cx, self.election.next_timeout(node)));
             self.election.handle_timeout(node, now());
         }
-        self.keep_office();
+        self.follow_leadership();
         Poll::Ready(Ok(()))
     }
 
     fn term(&self) -> Option<Revision> {
-        self.election.seat().map(|seat| seat.term)
+        self.election.leader().map(|leader| leader.term)
     }
 
     fn dial(&self, _: &Node, _: Instant) -> Option<Dial> {
         let (job, hosted) = (Arc::clone(&self.access.job), self.hosted());
         let endpoint: Endpoint = match hosted.upgrade() {
             Some(own) => own.local_addr().into(),
-            None => self.election.seat()?.address.parse().ok()?,
+            None => self.election.leader()?.address.parse().ok()?,
         };
         let dial = async move {
             // After a failure, etcd says where to try next.
@@ -201,14 +196,14 @@ impl Locator for Elected {
         self.hosted.as_ref().map(|(server, _)| Arc::downgrade(server)).unwrap_or_default()
     }
 
-    fn connection_lost(&mut self, node: &mut Node) {
-        self.election.connection_lost(node, now());
-        self.keep_office();
+    fn connection_lost(&mut self, is_closed: bool, node: &mut Node) {
+        self.election.connection_lost(is_closed, node, now());
+        self.follow_leadership();
     }
 
     fn dial_failed(&mut self, cause: &Cause, node: &mut Node) -> bool {
         self.election.dial_failed(cause.is_refusal(), node, now());
-        self.keep_office();
+        self.follow_leadership();
         true
     }
 
@@ -216,10 +211,10 @@ impl Locator for Elected {
         Some(Cause::Etcd(match (&self.failure, last) {
             (Some(failure), _) => failure.text.clone(),
             _ if !self.has_answered => format!("{} has not answered", self.access.cluster.etcd),
-            (None, Some(cause)) if self.is_seat_taken => {
+            (None, Some(cause)) if self.has_leader => {
                 format!("etcd names one that is out of reach: {cause}")
             }
-            (None, None) if self.is_seat_taken => "etcd names one that has not answered".into(),
+            (None, None) if self.has_leader => "etcd names one that has not answered".into(),
             (None, _) => "no node that may host it has reached etcd".into(),
         }))
     }
@@ -228,17 +223,17 @@ impl Locator for Elected {
         let Self { access, election, hosted, candidacy, .. } = *self;
         let (server, own) = hosted.unzip();
         let own = own.or(candidacy.map(|candidacy| candidacy.address));
-        let farewell = async move {
+        let cleanup = async move {
             let mut next =
                 (own.is_some() || *node.standing() != Standing::New).then_some(Request::Read);
             while let Some(request) = next {
-                let view = access.execute(&request, own.as_deref(), FAREWELL_TIMEOUT).await;
-                next = view.ok().and_then(|view| election.farewell(&view, node));
+                let view = access.execute(&request, own.as_deref(), CLEANUP_TIMEOUT).await;
+                next = view.ok().and_then(|view| election.cleanup(&view, node));
             }
         };
         // The others look to etcd once this coordinator is gone, so that has to be in order first.
         async move {
-            _ = timeout(FAREWELL_TIMEOUT, farewell).await;
+            _ = timeout(CLEANUP_TIMEOUT, cleanup).await;
             hosting::wait_for_clients(server.filter(|_| node.job_outcome().is_some()), LINGER)
                 .await;
         }

@@ -5,11 +5,11 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, OptionFuture};
+use futures::future::BoxFuture;
 use musterpoint_connector::{EndpointList, ErrorKind};
 use musterpoint_proto::greeting::Role;
 use musterpoint_proto::job::election::Revision;
-use musterpoint_proto::job::{Node, NodeEvent};
+use musterpoint_proto::job::{Node, NodeAction};
 use musterpoint_store::Server;
 use musterpoint_store::link::{OpenError, StoreLink};
 use musterpoint_util::deadline_in;
@@ -18,7 +18,8 @@ use tokio::time::Instant;
 use super::{Dial, Locator};
 use crate::error::Cause;
 use crate::host::{Host, LINGER};
-use crate::job::{Hosting, JobBuilder, hosting, now};
+use crate::job::{Hosting, JobBuilder, hosting};
+use crate::now;
 
 pub(in crate::job) struct Fixed {
     job: Arc<JobBuilder>,
@@ -33,7 +34,7 @@ impl Fixed {
 }
 
 impl Locator for Fixed {
-    fn next_event(&mut self, node: &mut Node) -> Option<NodeEvent> {
+    fn next_action(&mut self, node: &mut Node) -> Option<NodeAction> {
         node.poll_output()
     }
 
@@ -86,8 +87,8 @@ impl Locator for Fixed {
         self.hosted.get().map(Host::server).unwrap_or_default()
     }
 
-    fn connection_lost(&mut self, node: &mut Node) {
-        node.disconnected(now());
+    fn connection_lost(&mut self, is_closed: bool, node: &mut Node) {
+        node.disconnected(is_closed, now());
     }
 
     fn dial_failed(&mut self, cause: &Cause, _: &mut Node) -> bool {
@@ -99,7 +100,16 @@ impl Locator for Fixed {
     }
 
     fn close<'a>(self: Box<Self>, _: &'a Node) -> BoxFuture<'a, ()> {
-        let host = Arc::into_inner(self.hosted).and_then(OnceLock::into_inner);
-        OptionFuture::from(host.map(|host| host.release(deadline_in(LINGER)))).map(drop).boxed()
+        let Self { job, hosted, .. } = *self;
+        let host = Arc::into_inner(hosted).and_then(OnceLock::into_inner);
+        let closing = async move {
+            let Some(host) = host else { return };
+            // Workers that are being stopped need it to extend their leases.
+            if job.has_workers {
+                hosting::wait_for_stopping_nodes(host.server(), job.grace).await;
+            }
+            host.release(deadline_in(LINGER)).await;
+        };
+        closing.boxed()
     }
 }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::{Job, LastRound, Outbox, Phase, Role};
 use crate::job::coordinator::plan::plan;
-use crate::job::message::{Event, Outcome, Progress, Record, Round, RoundId};
+use crate::job::message::{JobNotice, Outcome, Progress, Record, RoundId, RoundInfo};
 
 /// How many members of each round keep the job's history. It is lost only with all of them.
 const HISTORY_KEEPERS: usize = 8;
@@ -20,7 +20,7 @@ pub(super) struct Offer {
 /// A round that no member has been told of yet.
 #[derive(Debug)]
 pub(super) struct Proposal {
-    round: Round,
+    round: RoundInfo,
     /// The members' ids, by rank.
     members: Vec<u64>,
 }
@@ -47,7 +47,7 @@ impl Job {
             }
             _ => {
                 self.offer = Some((lead.peer, None));
-                return outbox.send(lead.peer, &Event::Lead { coordinator });
+                return outbox.send(lead.peer, &JobNotice::Lead { coordinator });
             }
         };
         let (run, number, restarts, max_restarts) = match &self.last {
@@ -59,7 +59,9 @@ impl Job {
             _ => (run, 0, 0, self.rules.max_restarts),
         };
         let id = RoundId { run, number, lead: lead.id };
-        let round = Round { id, size, restarts, max_restarts, address, is_loopback };
+        let (lead, silence) = (lead.process.clone(), self.rules.silence);
+        let round =
+            RoundInfo { id, lead, size, restarts, max_restarts, silence, address, is_loopback };
         let members: Vec<_> = members.iter().map(|node| node.id).collect();
         if self.is_new_run() {
             self.forget_run(Outcome::Superseded);
@@ -70,7 +72,7 @@ impl Job {
                 self.proposal = Some(Proposal { round: round.clone(), members: members.clone() });
                 outbox.send(
                     elected,
-                    &Event::Commit(Record { round, members, progress: Progress::Begun }),
+                    &JobNotice::Commit(Record { round, members, progress: Progress::Begun }),
                 );
             }
         }
@@ -87,15 +89,19 @@ impl Job {
     fn assign(&mut self, Proposal { round, members }: Proposal, outbox: &mut Outbox, now: Instant) {
         tracing::debug!(number = round.id.number, round.size, round.restarts, "assigned a round");
         self.begin_round(LastRound::formed(round.clone(), now), now);
+        let Some(last) = &mut self.last else { return };
         let mut keepers = Vec::new();
         for (rank, id) in members.into_iter().enumerate() {
-            let Some(peer) = self.nodes.with_id(id).map(|node| node.peer) else { continue };
+            let Some(peer) = self.nodes.with_id(id).map(|node| node.peer) else {
+                last.absences.note_lost(rank, None);
+                continue;
+            };
             self.nodes
                 .update(peer, |node| (node.role, node.last_rank) = (Role::Member, Some(rank)));
-            outbox.send(peer, &Event::Assigned(round.clone(), rank));
+            outbox.send(peer, &JobNotice::Assigned(round.clone(), rank));
             keepers.extend((keepers.len() < HISTORY_KEEPERS).then_some(peer));
         }
-        outbox.send_all(keepers, &Event::History(self.history.rounds(now)));
+        outbox.send_all(keepers, &JobNotice::History(self.history.rounds(now)));
         self.tell_waiting(outbox);
     }
 }

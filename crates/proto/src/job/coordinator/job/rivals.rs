@@ -6,14 +6,14 @@
 use std::time::{Duration, Instant};
 
 use super::{History, Job, LastRound, Outbox, Peer, Role};
-use crate::job::message::{Event, Outcome, Round, Standing};
+use crate::job::message::{JobNotice, Outcome, RoundInfo, Standing};
 
 impl Job {
     /// Acts on a round that `peer` knows of. Gives `false` if its run has to stop.
     pub(super) fn reconcile(
         &mut self,
         peer: Peer,
-        round: &Round,
+        round: &RoundInfo,
         running_for: Option<Duration>,
         outbox: &mut Outbox,
         now: Instant,
@@ -50,23 +50,25 @@ impl Job {
             return;
         }
         self.adopt_if_newer(round, outbox, now);
-        if let Standing::Back(round, rank, ending) = recorded
-            && self.last.as_ref().is_some_and(|last| last.round == round && last.is_running())
+        if let Some(rank) = recorded.rank()
+            && let Some(last) = self.last.as_mut().filter(|l| l.round == *round && l.is_running())
         {
-            self.take_ending(rank, ending, now);
+            last.absences.note_present(rank);
+            self.take_ending(recorded.into(), now);
             self.tell_waiting(outbox);
         }
     }
 
-    fn adopt_if_newer(&mut self, round: &Round, outbox: &mut Outbox, now: Instant) {
+    fn adopt_if_newer(&mut self, round: &RoundInfo, outbox: &mut Outbox, now: Instant) {
         if let Some(LastRound { round: known, .. }) = &self.last {
             if known.id.number >= round.id.number {
                 return;
             }
             let members = self.nodes.iter().filter(|node| node.role == Role::Member);
-            outbox.send_all(members.map(|node| node.peer), &Event::Displaced(known.id));
+            outbox.send_all(members.map(|node| node.peer), &JobNotice::Displaced(known.id));
         }
-        self.begin_round(LastRound::adopted(round.clone(), self.rules.silence, now), now);
+        let (extension, is_in_etcd) = (self.extension(round.silence), self.rules.needs_commit);
+        self.begin_round(LastRound::adopted(round.clone(), extension, is_in_etcd, now), now);
         self.tell_waiting(outbox);
     }
 }

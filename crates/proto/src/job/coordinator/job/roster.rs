@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use rangemap::RangeSet;
 
-use super::{Job, Node, Outbox, Peer, Role};
+use super::{Job, NodeEntry, Outbox, Peer, Role};
 use crate::job::coordinator::round::{LastRound, NAMES_KEPT, Phase};
-use crate::job::message::{Event, Roster, Stage};
+use crate::job::message::{JobNotice, Roster, Stage};
 use crate::ranks::Ranks;
 use crate::wire::encode;
 
@@ -15,18 +15,18 @@ const SHARED_FROM: usize = 64;
 const SHARED_FOR: Duration = Duration::from_millis(200);
 
 impl Job {
-    pub(super) fn answer_roll_call(&mut self, peer: Peer, outbox: &mut Outbox, now: Instant) {
+    pub(super) fn send_roster(&mut self, peer: Peer, outbox: &mut Outbox, now: Instant) {
         self.roster.take_if(|(_, until)| now >= *until || self.nodes.len() < SHARED_FROM);
         let (roster, until) = match self.roster.take() {
             Some(shared) => shared,
-            None => (encode(&Event::Roster(self.call_roll())).into(), now + SHARED_FOR),
+            None => (encode(&JobNotice::Roster(self.make_roster())).into(), now + SHARED_FOR),
         };
         outbox.0.push_back((peer, roster.clone()));
         self.roster = Some((roster, until));
     }
 
-    pub(super) fn call_roll(&self) -> Roster {
-        let rank_of = |node: &Node| {
+    pub(super) fn make_roster(&self) -> Roster {
+        let rank_of = |node: &NodeEntry| {
             node.stated_rank.or(node.last_rank.filter(|_| node.role == Role::Survivor))
         };
         let count = self.rules.nodes;
@@ -59,13 +59,16 @@ impl Job {
     }
 
     fn stage(&self) -> Stage {
-        let Some(LastRound { round, phase, .. }) = &self.last else { return Stage::Gathering };
+        let Some(last @ LastRound { round, phase, .. }) = &self.last else {
+            return Stage::Gathering;
+        };
         let number = round.id.number;
         match phase {
             Phase::Running { out_of_touch: None, .. } => {
                 Stage::Running { number, size: round.size }
             }
             Phase::Running { .. } => Stage::OutOfTouch { number },
+            Phase::Stopping { .. } if last.is_in_doubt() => Stage::InDoubt { number },
             Phase::Stopping { .. } => Stage::Stopping { number },
             Phase::Over { .. } => Stage::Gathering,
         }

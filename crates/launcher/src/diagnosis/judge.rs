@@ -1,0 +1,211 @@
+//! Picks the rank that set the others off.
+//!
+//! The first exit to be noticed is often a bystander's, because the culprit is slow to die or does
+//! not fail at all. So the order is that in which the ranks left the store, and a rank that only
+//! complains of a peer is passed over.
+
+use std::time::Duration;
+
+use super::evidence::ExitReport;
+use super::finding::{Cause, Doubt, Finding, some_of};
+use super::symptom::Symptom;
+
+/// Ranks that leave within this time of each other may have been noticed in either order.
+const TIE: Duration = Duration::from_millis(10);
+
+/// `workers` must be in the order in which they left, and one must have failed.
+pub(super) fn judge(workers: &[ExitReport]) -> Option<Finding> {
+    let failed: Vec<_> = workers.iter().filter(|worker| worker.has_failed()).collect();
+    let first = *failed.first()?;
+    let with =
+        |symptom| failed.iter().copied().filter(|w| w.symptom == symptom).collect::<Vec<_>>();
+    let (own, complainers) = (with(Symptom::Own), failed.len() - with(Symptom::Own).len());
+    // Ranks that have gone without failing matter only if someone has missed them.
+    let has_quit =
+        |w: &&ExitReport| !w.has_failed() && w.left_at.is_some_and(|at| Some(at) <= first.left_at);
+    let quitters: Vec<_> = workers.iter().filter(has_quit).filter(|_| complainers > 0).collect();
+
+    Some(match (own.first(), quitters.first()) {
+        (Some(&earliest), quitter) => {
+            let (culprit, mut doubt) = among_ties(&own);
+            if is_clearly_before(first, earliest) {
+                if let Some(quitter) = quitter {
+                    return Some(quit(quitter, Some(Doubt::FailedToo(earliest.rank))));
+                }
+                doubt = Some(Doubt::LostConnectionBefore(first.rank));
+            } else if let (Some(quitter), None) = (quitter, &culprit.exception) {
+                doubt = doubt.or(Some(Doubt::LeftBefore(quitter.rank)));
+            }
+            failure(culprit, doubt)
+        }
+        (None, Some(quitter)) => {
+            quit(quitter, some_of(quitters[1..].iter().map(|other| other.rank)).map(Doubt::LeftToo))
+        }
+        (None, None) => unheard_of(workers).unwrap_or_else(|| {
+            let culprit = with(Symptom::LostConnection).first().copied().unwrap_or(first);
+            // With nobody else to lose, the connection was to some other server.
+            let is_sole = culprit.symptom == Symptom::LostConnection
+                && with(Symptom::LostConnection).len() == 1
+                && culprit.rank == first.rank
+                && (failed.len() > 1 || workers.len() == 1);
+            failure(culprit, (!is_sole).then_some(Doubt::AnotherMayHang))
+        }),
+    })
+}
+
+/// Holds what the stacks of a hang suggest against the workers' last words, in the order of [`judge`].
+///
+/// A bystander can hang in its clean-up after losing a peer, and is then the odd one out.
+pub(super) fn review_hang(by_stacks: Finding, workers: &[ExitReport]) -> Finding {
+    let complains = |worker: &&ExitReport| worker.symptom == Symptom::LostPeer;
+    let is_suspect = |worker: &&ExitReport| by_stacks.rank.is_none_or(|rank| rank == worker.rank);
+    let Some(bystander) = workers.iter().filter(is_suspect).find(complains) else {
+        return match by_stacks.rank {
+            Some(_) => by_stacks,
+            None => judge(workers).or_else(|| unheard_of(workers)).unwrap_or(by_stacks),
+        };
+    };
+    let doubt = Some(Doubt::HangsButComplained(bystander.rank));
+    match workers.iter().find(|worker| worker.left_at.is_some() && !complains(worker)) {
+        Some(leaver) if leaver.has_failed() => failure(leaver, doubt),
+        Some(leaver) => quit(leaver, doubt),
+        None => unheard_of(workers).unwrap_or(Finding { doubt, ..by_stacks }),
+    }
+}
+
+/// The first of `own`, unless one that left at the same moment stands out from the rest.
+fn among_ties<'a>(own: &[&'a ExitReport]) -> (&'a ExitReport, Option<Doubt>) {
+    let tied: Vec<_> = own.iter().copied().take_while(|w| !is_clearly_before(own[0], w)).collect();
+    let is_alike =
+        |a: &ExitReport, b: &ExitReport| (a.exit, &a.exception) == (b.exit, &b.exception);
+    // Ranks that are set off by another fail alike, so the odd one differs from the last two.
+    let odd = match own {
+        [_, .., a, b] if is_alike(a, b) => Vec::from_iter(own.iter().filter(|w| !is_alike(w, b))),
+        _ => Vec::new(),
+    };
+    let culprit = match odd[..] {
+        [odd] if tied.iter().any(|w| w.rank == odd.rank) => *odd,
+        _ => own[0],
+    };
+    let is_clear = tied.len() == 1 || (odd.len() == 1 && odd[0].rank == own[0].rank);
+    let others = some_of(tied.iter().map(|w| w.rank).filter(|&rank| rank != culprit.rank));
+    (culprit, others.filter(|_| !is_clear).map(Doubt::SameMoment))
+}
+
+/// A rank that was still there when the others gave up on it.
+fn unheard_of(workers: &[ExitReport]) -> Option<Finding> {
+    let stopped = workers.iter().filter(|worker| worker.exit.is_none());
+    if let Some(raiser) =
+        stopped.clone().find(|w| w.exception.is_some() && w.symptom == Symptom::Own)
+    {
+        return Some(Finding::of(
+            raiser.rank,
+            Cause::PrintedException,
+            Some(Doubt::MayHaveHandled),
+        ));
+    }
+    let absent = some_of(stopped.filter(|worker| !worker.has_come).map(|worker| worker.rank))?;
+    let rank = absent.iter().next().filter(|_| workers.iter().any(|worker| worker.has_come))?;
+    Some(Finding::of(rank, Cause::NeverConnected(None), Some(Doubt::MayUseAnotherStore(absent))))
+}
+
+fn is_clearly_before(a: &ExitReport, b: &ExitReport) -> bool {
+    a.left_at.zip(b.left_at).is_some_and(|(a, b)| a.saturating_add(TIE) < b)
+}
+
+fn failure(worker: &ExitReport, doubt: Option<Doubt>) -> Finding {
+    Finding::of(worker.rank, worker.exit.map_or(Cause::Unknown, Cause::Failed), doubt)
+}
+
+fn quit(worker: &ExitReport, doubt: Option<Doubt>) -> Finding {
+    let cause = if worker.exit.is_some() { Cause::ExitedEarly } else { Cause::LeftAndStayed };
+    Finding::of(worker.rank, cause, doubt)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnosis::evidence::Exit;
+
+    /// A word for each rank: its exit code or `-` if it was stopped, when it left in milliseconds,
+    /// and a letter for a lost peer, a lost connection, an exception or never having come.
+    fn workers(ranks: &str) -> Vec<ExitReport> {
+        let worker = |(rank, word): (usize, &str)| {
+            let [code, left, mark] = word.splitn(3, '/').collect::<Vec<_>>().try_into().unwrap();
+            ExitReport {
+                rank,
+                exit: code.parse::<i32>().ok().map(|code| Exit(code << 8)),
+                left_at: left.parse().ok().map(Duration::from_millis),
+                has_come: mark != "n",
+                symptom: match mark {
+                    "p" => Symptom::LostPeer,
+                    "c" => Symptom::LostConnection,
+                    _ => Symptom::Own,
+                },
+                exception: (mark == "e").then(|| "boom".into()),
+                ..ExitReport::default()
+            }
+        };
+        let mut workers: Vec<_> = ranks.split(' ').enumerate().map(worker).collect();
+        workers.sort_by_key(|worker| (worker.left_at.is_none(), worker.left_at));
+        workers
+    }
+
+    fn judged(ranks: &str) -> (usize, bool) {
+        let finding = judge(&workers(ranks)).unwrap();
+        (finding.rank.unwrap(), finding.doubt.is_none())
+    }
+
+    #[test]
+    fn clear_evidence_names_a_rank_for_certain() {
+        for (ranks, culprit) in [
+            ("-// 7/5/ -//", 1),
+            ("1/50/ 7/5/ 1/60/", 1),
+            ("1/6/ 7/5/ 1/6/ 1/7/", 1),
+            ("1/5/p 1/6/e 1/7/p", 1),
+            ("1/50/p 0/5/ -//", 1),
+            ("1/50/p -/5/ 1/60/p", 1),
+            ("0/1/ 1/900/e", 1),
+            ("0/1/ 1/900/e 1/950/p", 1),
+            ("1/50/p 1/5/c", 1),
+        ] {
+            assert_eq!(judged(ranks), (culprit, true), "{ranks}");
+        }
+    }
+
+    #[test]
+    fn unclear_evidence_is_said_to_be() {
+        for (ranks, culprit) in [
+            ("1/6/e 1/5/e 1/7/e", 1),
+            ("1/5/ 7/6/ 1/6/ 1/7/", 1),
+            ("1/5/p 1/500/e", 1),
+            ("1/50/p 0/5/ 1/500/", 1),
+            ("1/50/p 0/5/ 0/6/", 1),
+            ("1/50/p -//e -//", 1),
+            ("1/50/p -//n -//", 1),
+            ("-// 1/50/p -//", 1),
+            ("-// 1/50/c", 1),
+        ] {
+            assert_eq!(judged(ranks), (culprit, false), "{ranks}");
+        }
+    }
+
+    #[test]
+    fn last_words_outweigh_the_stacks_of_a_hang() {
+        for (ranks, by_stacks, expected) in [
+            ("-// 0/5/ -//", Some(0), (Some(0), true)),
+            ("-// -//p -//p", Some(0), (Some(0), true)),
+            ("-//p 0/5/ -//", Some(0), (Some(1), false)),
+            ("-//p 1/5/e -//", Some(0), (Some(1), false)),
+            ("-//p -//e -//", Some(0), (Some(1), false)),
+            ("-//p -// -//", Some(0), (Some(0), false)),
+            ("-//p 0/5/ -//p", None, (Some(1), false)),
+            ("-// -//e -//", None, (Some(1), false)),
+            ("-// -// -//", None, (None, true)),
+        ] {
+            let by_stacks = Finding { rank: by_stacks, cause: Cause::JobHangs, doubt: None };
+            let finding = review_hang(by_stacks, &workers(ranks));
+            assert_eq!((finding.rank, finding.doubt.is_none()), expected, "{ranks}");
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Where each worker's streams go, and the folders that hold its files.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use musterpoint_socket::host_name;
+use serde_json::Value;
+
+use super::{Display, Route, Stream};
+use crate::placement::Placement;
+use crate::process::spawn::Input;
+use crate::{Launch, Style, template};
+
+const ERROR_FILE: &str = "error.json";
+
+/// torchrun's log flags.
+#[derive(Debug, Clone)]
+pub struct TorchrunLogs {
+    /// Holds a new folder for each run. `/dev/null` means no files.
+    pub dir: Option<PathBuf>,
+    /// The streams that go to a file instead of the console.
+    pub redirects: ByRank,
+    /// The streams that go to both.
+    pub tee: ByRank,
+    /// The local ranks that reach the console. Empty means all.
+    pub shown_ranks: Vec<usize>,
+    /// The template for the prefix of teed lines.
+    pub prefix: String,
+    /// For stdout and stderr, the texts for which a teed line is copied to a file of its own.
+    pub filters: [Vec<String>; 2],
+}
+
+/// A choice of streams for each local rank: 1 is stdout, 2 is stderr, and 3 is both.
+#[derive(Debug, Clone)]
+pub enum ByRank {
+    /// The same for all.
+    All(u8),
+    /// None for a rank that is not listed.
+    Listed(BTreeMap<usize, u8>),
+}
+
+/// One worker's.
+pub(crate) struct Streams {
+    pub(crate) input: Input,
+    pub(crate) stdout: Route,
+    pub(crate) stderr: Route,
+    /// Where PyTorch's `@record` writes an exception. Empty means nowhere.
+    pub(crate) error_file: PathBuf,
+}
+
+pub(crate) struct Logs {
+    style: LogStyle,
+    /// The files that are removed when the round has ended, if a worker has made them.
+    temporary: Vec<PathBuf>,
+}
+
+enum LogStyle {
+    Native {
+        attach: Option<usize>,
+        dir: Option<PathBuf>,
+    },
+    /// `flags.dir` is this run's own folder.
+    Torchrun {
+        flags: Box<TorchrunLogs>,
+        role: String,
+    },
+}
+
+impl Logs {
+    pub(crate) fn open(launch: &Launch) -> io::Result<Self> {
+        let style = match &launch.style {
+            Style::Native { attach, log_dir } => LogStyle::Native {
+                attach: *attach,
+                dir: log_dir.as_deref().map(make_dir).transpose()?,
+            },
+            Style::Torchrun { logs, .. } => {
+                let mut flags = logs.clone();
+                let base = flags.dir.take();
+                let base =
+                    base.unwrap_or_else(|| std::env::temp_dir().join(unique("torchelastic")));
+                if base != Path::new("/dev/null") {
+                    flags.dir = Some(make_dir(&base.join(unique(&launch.name)))?);
+                }
+                LogStyle::Torchrun { flags, role: launch.role.clone() }
+            }
+        };
+        Ok(Self { style, temporary: Vec::new() })
+    }
+
+    /// What is to be done on disk before a round's workers start, if anything. Whatever fails there
+    /// is reported when their output is written.
+    pub(crate) fn prepare(&self, own: &Placement) -> Option<impl FnOnce() + use<>> {
+        let verdict = self.verdict_file(own)?;
+        let folders: Vec<_> =
+            (0..own.ranks().len()).filter_map(|i| self.worker_dir(own, i)).collect();
+        // Those of an earlier run in the same folder would be taken for this round's.
+        Some(move || {
+            _ = fs::remove_file(verdict);
+            for folder in folders {
+                _ = fs::create_dir_all(&folder);
+                _ = fs::remove_file(folder.join(ERROR_FILE));
+            }
+        })
+    }
+
+    /// It does no I/O.
+    pub(crate) fn streams(&mut self, own: &Placement, local_rank: usize) -> Streams {
+        let (rank, dir) = (own.ranks().start + local_rank, self.worker_dir(own, local_rank));
+        let error_file = dir.as_ref().map(|dir| dir.join(ERROR_FILE));
+        match &self.style {
+            LogStyle::Native { attach, .. } => {
+                let is_attached = *attach == Some(rank);
+                let [stdout, stderr] =
+                    [Stream::Stdout, Stream::Stderr].map(|stream| match is_attached {
+                        true => Route::to_console(stream, Display::Direct),
+                        false => Route {
+                            file: dir.as_ref().map(|dir| log_file(dir, "", stream)),
+                            ..Route::to_console(stream, Display::Prefixed(format!("[{rank}] ")))
+                        },
+                    });
+                let error_file = error_file.unwrap_or_else(|| {
+                    let file = std::env::temp_dir().join(unique("musterpoint") + ".json");
+                    self.temporary.push(file.clone());
+                    file
+                });
+                let input = if is_attached { Input::Attached } else { Input::Nothing };
+                Streams { input, stdout, stderr, error_file }
+            }
+            LogStyle::Torchrun { flags, role } => {
+                let values = [
+                    ("role_name", role.clone()),
+                    ("rank", rank.to_string()),
+                    ("local_rank", local_rank.to_string()),
+                    ("hostname", host_name()),
+                ];
+                let prefix = template::fill(&flags.prefix, &values);
+                let [stdout, stderr] = [Stream::Stdout, Stream::Stderr]
+                    .map(|stream| flags.route(stream, local_rank, dir.as_deref(), &prefix));
+                Streams {
+                    input: Input::Shared,
+                    stdout,
+                    stderr,
+                    error_file: error_file.unwrap_or_default(),
+                }
+            }
+        }
+    }
+
+    /// Where the report on a round goes, if it has logs.
+    pub(crate) fn verdict_file(&self, own: &Placement) -> Option<PathBuf> {
+        Some(self.round_dir(own)?.join("root_cause.json"))
+    }
+
+    /// What is to be done on disk once a round has ended, if anything.
+    pub(crate) fn clean_up(&mut self) -> Option<impl FnOnce() -> io::Result<()> + use<>> {
+        let files = Some(std::mem::take(&mut self.temporary)).filter(|files| !files.is_empty())?;
+        Some(move || {
+            files.into_iter().for_each(|file| _ = fs::remove_file(file));
+            Ok(())
+        })
+    }
+
+    fn round_dir(&self, own: &Placement) -> Option<PathBuf> {
+        Some(match &self.style {
+            LogStyle::Native { dir, .. } => {
+                dir.as_ref()?.join(format!("round_{}", own.round.id.number))
+            }
+            LogStyle::Torchrun { flags, .. } => {
+                flags.dir.as_ref()?.join(format!("attempt_{}", own.round.restarts))
+            }
+        })
+    }
+
+    fn worker_dir(&self, own: &Placement, local_rank: usize) -> Option<PathBuf> {
+        Some(self.round_dir(own)?.join(match self.style {
+            LogStyle::Native { .. } => format!("rank_{}", own.ranks().start + local_rank),
+            LogStyle::Torchrun { .. } => local_rank.to_string(),
+        }))
+    }
+}
+
+/// Writes a file that the nodes which share its folder write too, so that no reader sees half of one.
+/// Unless it `replaces` one that is there, that stays.
+pub(crate) fn save(path: &Path, json: &Value, replaces: bool) -> io::Result<()> {
+    if !replaces && path.exists() {
+        return Ok(());
+    }
+    let draft = path.with_file_name(unique(".draft"));
+    write(&draft, json)?;
+    fs::rename(draft, path).map_err(|error| naming(path, error))
+}
+
+pub(crate) fn write(path: &Path, json: &Value) -> io::Result<()> {
+    let made = path.parent().map_or(Ok(()), fs::create_dir_all);
+    made.and_then(|()| fs::write(path, format!("{json:#}\n"))).map_err(|error| naming(path, error))
+}
+
+impl TorchrunLogs {
+    /// `dir` is the worker's folder.
+    fn route(&self, stream: Stream, local_rank: usize, dir: Option<&Path>, prefix: &str) -> Route {
+        let is_shown = self.shown_ranks.is_empty() || self.shown_ranks.contains(&local_rank);
+        let is_teed = self.tee.includes(local_rank, stream);
+        let is_saved = is_teed || self.redirects.includes(local_rank, stream);
+        let file = dir.filter(|_| is_saved).map(|dir| log_file(dir, "", stream));
+        let console = match file {
+            _ if !is_shown => Display::Hidden,
+            // The report on a failure quotes it.
+            None if stream == Stream::Stderr => Display::Prefixed(String::new()),
+            None => Display::Direct,
+            Some(_) if is_teed => Display::Prefixed(prefix.into()),
+            Some(_) => Display::Hidden,
+        };
+        let texts = &self.filters[stream as usize];
+        let attempt = dir.and_then(Path::parent).filter(|_| !texts.is_empty());
+        let excerpt = attempt.map(|dir| (log_file(dir, "filtered_", stream), texts.clone()));
+        Route { stream, console, file, excerpt }
+    }
+}
+
+impl ByRank {
+    fn includes(&self, local_rank: usize, stream: Stream) -> bool {
+        let choice = match self {
+            Self::All(choice) => Some(choice),
+            Self::Listed(choices) => choices.get(&local_rank),
+        };
+        choice.is_some_and(|choice| choice & (1 << stream as u8) != 0)
+    }
+}
+
+fn log_file(dir: &Path, qualifier: &str, stream: Stream) -> PathBuf {
+    let name = if stream == Stream::Stdout { "stdout" } else { "stderr" };
+    dir.join(format!("{qualifier}{name}.log"))
+}
+
+/// Gives the absolute path, since a worker may change its folder.
+fn make_dir(dir: &Path) -> io::Result<PathBuf> {
+    fs::create_dir_all(dir)
+        .and_then(|()| std::path::absolute(dir))
+        .map_err(|error| naming(dir, error))
+}
+
+fn naming(path: &Path, error: io::Error) -> io::Error {
+    io::Error::other(format!("cannot write logs to {}: {error}", path.display()))
+}
+
+/// One component of a path that begins like `name`, which may be any text.
+fn unique(name: &str) -> String {
+    let name = name[..name.floor_char_boundary(200)].replace('/', "_");
+    format!("{name}_{}", &uuid::Uuid::new_v4().simple().to_string()[..8])
+}

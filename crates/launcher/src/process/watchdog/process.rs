@@ -1,0 +1,87 @@
+//! The body of the watchdog process.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::AsFd;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::Signal::{self, SIGKILL, SIGTERM};
+use nix::sys::signal::{SigSet, kill, killpg};
+use nix::unistd::{Pid, getppid, read, write};
+
+use super::record::{RECORD_LEN, Record, SharedTime};
+use crate::process::tree;
+
+#[derive(Default)]
+struct State {
+    groups: HashSet<Pid>,
+    /// The group that was registered since the last announcement.
+    newest: Option<Pid>,
+    spared: HashSet<Pid>,
+    epoch: u64,
+    stop_at: Option<SharedTime>,
+    kill_at: Option<SharedTime>,
+}
+
+/// The program must call this when its argument is `watchdog`.
+pub fn run_watchdog() {
+    // A scheduler signals every process of a job, and may kill the launcher only later.
+    _ = SigSet::all().thread_block();
+    let (mut state, launcher, stdin) = (State::default(), getppid(), io::stdin());
+    let mut record = [0; RECORD_LEN];
+    loop {
+        let left = state.stop_at.or(state.kill_at).map(SharedTime::time_left);
+        let millis = left.map(|left| left.as_micros().div_ceil(1000));
+        let timeout =
+            millis.map_or(PollTimeout::NONE, |ms| ms.try_into().unwrap_or(PollTimeout::MAX));
+        // A renewal that is waiting in the pipe comes before the time that it replaces.
+        if poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)], timeout).is_ok_and(|n| n > 0)
+        {
+            match (read(&stdin, &mut record), postcard::from_bytes(&record)) {
+                (Ok(RECORD_LEN), Ok(record)) => state.take(record),
+                _ => break,
+            }
+        } else if state.stop_at.take_if(|at| at.time_left().is_zero()).is_some() {
+            state.fire(SIGTERM, launcher);
+        } else if state.kill_at.take_if(|at| at.time_left().is_zero()).is_some() {
+            state.fire(SIGKILL, launcher);
+        }
+    }
+    state.groups.into_iter().for_each(|group| _ = killpg(group, SIGKILL));
+}
+
+impl State {
+    fn take(&mut self, record: Record) {
+        match record {
+            // With 0 or 1, `killpg` would signal our own group or every process.
+            Record::Register(..=1) => {}
+            Record::Register(id) => _ = self.groups.insert(*self.newest.insert(Pid::from_raw(id))),
+            Record::Unregister(id) => _ = self.groups.remove(&Pid::from_raw(id)),
+            Record::Spare(id) => _ = self.spared.insert(Pid::from_raw(id)),
+            Record::Announce => self.newest = None,
+            Record::Retract => _ = self.newest.take().map(|group| self.groups.remove(&group)),
+            Record::Arm { epoch, stop_at, kill_at } => {
+                (self.epoch, self.stop_at, self.kill_at) = (epoch, stop_at, kill_at);
+            }
+        }
+    }
+
+    /// Signals every process of the round, those that have left their groups included.
+    fn fire(&self, signal: Signal, launcher: Pid) {
+        _ = write(io::stdout(), &self.epoch.to_ne_bytes());
+        self.groups.difference(&self.spared).for_each(|&group| _ = killpg(group, signal));
+        // One that is being killed may have forked just before, so look again until none is new.
+        let mut signalled = HashSet::new();
+        loop {
+            let children =
+                tree::children(launcher).into_iter().filter(|c| !self.spared.contains(c));
+            let strays = children.flat_map(tree::with_descendants);
+            let strays =
+                strays.filter(|p| !self.groups.contains(&p.group) && signalled.insert(p.pid));
+            if strays.inspect(|stray| _ = kill(stray.pid, signal)).count() == 0 || signal != SIGKILL
+            {
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! Drives the supervisor with real processes, pipes, connections and tokio's clock. It decides nothing.
+//!
+//! Whatever may block, such as a disk or the start of a program, is done on another thread.
+
+mod coordinator_relay;
+mod round_relay;
+mod starter;
+
+use std::collections::VecDeque;
+use std::future::{pending, poll_fn};
+use std::io;
+use std::ops::ControlFlow;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use futures::future::{LocalBoxFuture, OptionFuture};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use musterpoint_proto::relay::message::WorkerStatus;
+use musterpoint_rendezvous::ErrorKind;
+use musterpoint_rendezvous::internal::{NodeHandle, NodeUpdate, last_ending};
+use musterpoint_util::Timer;
+use nix::sys::signal::SIGINT;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{oneshot, watch};
+use tracing::Span;
+
+use self::coordinator_relay::CoordinatorRelay;
+use self::round_relay::RoundRelay;
+use self::starter::{Progress, Starter};
+use super::{Action, Event, Fault, JobEnd, MIN_WAIT, Notice, Request, Supervisor};
+use crate::diagnosis::collect::recorded_exception;
+use crate::output::logs::{self, Logs};
+use crate::output::{Output, PREFIX};
+use crate::process::signals::Signals;
+use crate::process::{Change, Processes, environment};
+use crate::{Launch, Source};
+
+/// SIGCHLD tells only of our own children, so the exit of their descendants is polled for.
+const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
+/// A round goes on without a step on its files that takes longer, as on a disk that is stuck.
+const DISK_TIMEOUT: Duration = Duration::from_millis(250);
+
+type Answers<'a> = FuturesUnordered<LocalBoxFuture<'a, Event>>;
+
+pub(crate) struct Driver<'a> {
+    launch: &'a Launch,
+    supervisor: Supervisor,
+    /// What has happened, in its order, and has yet to be passed on.
+    events: VecDeque<Event>,
+    /// The answers to actions that take time.
+    answers: Answers<'a>,
+    signals: Signals,
+    job: Option<NodeHandle>,
+    round: Option<RoundRelay<'a>>,
+    posted: watch::Sender<Option<WorkerStatus>>,
+    starter: Starter<'a>,
+    processes: Processes,
+    output: Output,
+    logs: Logs,
+    span: Span,
+}
+
+impl<'a> Driver<'a> {
+    pub(crate) fn new(launch: &'a Launch) -> io::Result<Self> {
+        Ok(Self {
+            launch,
+            supervisor: Supervisor::new(launch.settings()),
+            events: VecDeque::new(),
+            answers: Answers::new(),
+            // First, so that a signal can end a wait for the log folder's disk.
+            logs: Logs::open(launch)?,
+            signals: Signals::catch(&launch.stop_signals)?,
+            job: None,
+            round: None,
+            posted: watch::Sender::default(),
+            starter: Starter::new(launch),
+            processes: Processes::new()?,
+            output: Output::start()?,
+            span: Span::none(),
+        })
+    }
+
+    /// Gives the exit code.
+    pub(crate) async fn run(mut self) -> io::Result<u8> {
+        let (mut child_changed, mut timer) = (signal(SignalKind::child())?, Timer::default());
+        let mut coordinator_relay = std::pin::pin!(self.follow_coordinator());
+        let mut sweeps = tokio::time::interval(SWEEP_INTERVAL);
+        sweeps.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            if let ControlFlow::Break(code) = self.settle().await {
+                return Ok(code);
+            }
+            let deadline = self.supervisor.next_timeout();
+            // Signals come first: a scheduler signals the workers too, and their end is then no failure.
+            tokio::select! {
+                biased;
+                request = poll_fn(|cx| self.signals.poll_next(cx)) => self.events.push_back(Event::Signal(request)),
+                Some(update) = OptionFuture::from(self.job.as_mut().map(NodeHandle::next)) => self.take_update(update),
+                () = poll_fn(|cx| timer.poll_at(cx, deadline)) => self.supervisor.handle_timeout(Instant::now()),
+                progress = self.starter.next() => self.take_progress(progress).await,
+                _ = child_changed.recv() => self.reap().await,
+                _ = sweeps.tick(), if self.processes.is_stopping() => self.reap().await,
+                Some(event) = self.answers.next() => self.events.push_back(event),
+                Some(event) = OptionFuture::from(self.round.as_mut().map(RoundRelay::next)) => self.events.push_back(event),
+                never = &mut coordinator_relay => match never {},
+            }
+        }
+    }
+
+    /// Passes events and actions on until there are no more.
+    async fn settle(&mut self) -> ControlFlow<u8> {
+        loop {
+            while let Some(action) = self.supervisor.poll_output() {
+                self.carry_out(action).await?;
+            }
+            let Some(event) = self.events.pop_front() else { return ControlFlow::Continue(()) };
+            self.supervisor.handle_input(event, Instant::now());
+        }
+    }
+
+    /// It waits only for other tasks of this process to take a turn.
+    async fn carry_out(&mut self, action: Action) -> ControlFlow<u8> {
+        match (action, &self.job, &mut self.round) {
+            (Action::Preload, ..) => self.starter.preload(&self.processes),
+            (Action::Join, ..) => match self.launch.join() {
+                Ok(job) => self.job = Some(job),
+                Err(error) => self.events.push_back(Event::JobOver(job_end(Err(error)))),
+            },
+            (Action::Propose(ending), Some(job), _) => {
+                job.propose(ending);
+                // The other nodes should hear of the cause before their workers miss ours.
+                tokio::task::yield_now().await;
+            }
+            (Action::Lapse, Some(job), _) => job.lapse(),
+            (Action::Ready, Some(job), _) => job.ready(),
+            (Action::StayOut, Some(job), _) => job.stay_out(),
+            (Action::Leave, Some(job), _) => job.leave(),
+
+            (Action::OpenRelay, _, Some(round)) => round.open(self.launch),
+            (Action::Send(message), _, Some(round)) => round.send(&message),
+            (Action::Post(status), _, Some(round)) => {
+                round.post(status.clone());
+                self.posted.send_replace(Some(status));
+            }
+            (Action::ReadStoreStatus, _, Some(round)) => self.events.extend(round.store_status()),
+            (Action::FindDeparted, _, Some(round)) => round.find_departed(),
+            (Action::CollectReports { suspect }, _, Some(round)) => {
+                let (view, table) = (round.take_view(), self.processes.table.clone());
+                // A process that is stuck holds its pipes open.
+                self.output.drain().await;
+                let files: Vec<_> = table.lock().all.iter().map(|w| w.error_file.clone()).collect();
+                let recorded =
+                    on_disk(move || files.iter().map(|file| recorded_exception(file)).collect());
+                self.answer(async move {
+                    let recorded = recorded.await.unwrap_or_default();
+                    Event::Reports(view.reports(&table.lock(), recorded, suspect))
+                });
+            }
+            (Action::CloseRound, ..) => self.close_round().await,
+
+            (Action::Prepare(placement), _, Some(round)) => {
+                let (prepare, has_room) = (self.logs.prepare(&placement), self.output.has_room());
+                self.starter.begin_round(placement, round.store.clone());
+                self.answer(async move {
+                    has_room.await;
+                    OptionFuture::from(prepare.map(on_disk)).await;
+                    Event::Prepared
+                });
+            }
+            (Action::StartWorker { rank, not_after }, ..) => {
+                self.starter.start(rank, not_after, &mut self.logs, &self.processes);
+            }
+            (Action::ArmWatchdog { stop_at, kill_at }, ..) => {
+                self.processes.watchdog.arm(stop_at, kill_at);
+                self.check_watchdog();
+            }
+            (Action::Stop { signal, except }, ..) => {
+                tracing::debug!(parent: &self.span, %signal, "stopping the workers");
+                self.processes.stop(signal, &except);
+                self.reap().await;
+            }
+            (Action::Forward(signal), ..) => self.processes.forward(signal),
+            (Action::Suspend, ..) => self.processes.suspend(),
+
+            (Action::Say(Notice::Fault(fault)), ..) => {
+                self.output.say("", &format!("error: {fault}"))
+            }
+            (Action::Say(notice), ..) => self.output.say(PREFIX, &notice.to_string()),
+            (Action::SaveVerdict { verdict, placement, replaces }, ..) => {
+                if let Some(path) = self.logs.verdict_file(&placement) {
+                    let json = verdict.to_json(placement.round.id.number);
+                    self.output.with_files(move || logs::save(&path, &json, replaces));
+                }
+            }
+            (Action::WriteErrorFile(verdict), ..) => {
+                if let Some(path) =
+                    std::env::var_os(environment::ERROR_FILE).filter(|p| !p.is_empty())
+                {
+                    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+                    let json = verdict.to_error_file(now.as_secs());
+                    self.output.with_files(move || logs::write(path.as_ref(), &json));
+                }
+            }
+            (Action::FlushOutput, ..) => {
+                self.answer(
+                    self.output.flush().map(|is_complete| Event::OutputWritten { is_complete }),
+                );
+            }
+            (Action::AbandonOutput, ..) => self.output.abandon(MIN_WAIT).await,
+            (Action::Exit(code), ..) => return ControlFlow::Break(code),
+            // The job or the round that it is for has ended.
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn answer(&mut self, answer: impl Future<Output = Event> + 'a) {
+        self.answers.push(answer.boxed_local());
+    }
+
+    fn take_update(&mut self, update: NodeUpdate) {
+        let event = match update {
+            NodeUpdate::Connected { endpoint, hosted, socket } => {
+                socket.iter().for_each(|socket| self.processes.watchdog.hold_open(socket.as_fd()));
+                self.launch.source.send_replace(Source { endpoint: Some(endpoint), hosted });
+                return;
+            }
+            NodeUpdate::Progress(roster) => return self.output.say(PREFIX, &roster.to_string()),
+            NodeUpdate::Round { info, rank, store, hosted } => {
+                self.span = tracing::debug_span!("round", number = info.id.number);
+                if let (false, Some(store)) = (self.launch.is_distributed(), hosted.upgrade()) {
+                    self.launch.source.send_replace((&store).into());
+                }
+                let Processes { table, spawner, .. } = &self.processes;
+                table.reset(Some((info.id.number, rank)));
+                self.posted.send_replace(None);
+                self.round =
+                    Some(RoundRelay::new((store, hosted), rank, table.clone(), spawner.clone()));
+                Event::RoundFormed(info, rank)
+            }
+            NodeUpdate::Lease(lease) => Event::LeaseRenewed(lease),
+            NodeUpdate::Ended(ending) => Event::RoundEnded(ending),
+            NodeUpdate::Settled(ending) => Event::Settled(ending),
+            NodeUpdate::Over(outcome) => {
+                self.job = None;
+                Event::JobOver(job_end(outcome))
+            }
+        };
+        self.events.push_back(event);
+    }
+
+    async fn take_progress(&mut self, progress: Progress) {
+        let (processes, output) = (&mut self.processes, &mut self.output);
+        self.events.extend(self.span.in_scope(|| self.starter.take(progress, processes, output)));
+        // Its children may have changed while they could not be told apart from the new one.
+        self.reap().await;
+    }
+
+    async fn reap(&mut self) {
+        let changes = self.processes.reap(self.starter.is_starting());
+        self.check_watchdog();
+        self.events.extend(changes.into_iter().map(|change| match change {
+            Change::Exited { rank, exit } => {
+                Event::WorkerExited { rank, has_succeeded: exit.is_success() }
+            }
+            Change::Interrupted => Event::Signal(Request::Stop(SIGINT)),
+            Change::Suspended => Event::Signal(Request::Suspend),
+        }));
+        if self.processes.sweep(self.starter.is_starting()) {
+            self.output.drain().await;
+            self.events.push_back(Event::ProcessesGone);
+        }
+    }
+
+    fn check_watchdog(&mut self) {
+        self.events.extend(self.processes.watchdog.has_fired().then_some(Event::WatchdogFired));
+    }
+
+    async fn close_round(&mut self) {
+        (self.round, self.span) = (None, Span::none());
+        self.answers.clear();
+        self.processes.table.reset(None);
+        self.output.drain().await;
+        self.logs.clean_up().into_iter().for_each(|work| self.output.with_files(work));
+    }
+
+    /// A job on this node alone has its status in each round's store.
+    fn follow_coordinator(&self) -> impl Future<Output = std::convert::Infallible> + use<'a> {
+        let relay = self.launch.is_distributed().then(|| CoordinatorRelay {
+            launch: self.launch,
+            table: self.processes.table.clone(),
+            spawner: self.processes.spawner.clone(),
+            posted: self.posted.subscribe(),
+        });
+        async move {
+            OptionFuture::from(relay.map(CoordinatorRelay::run)).await;
+            pending().await
+        }
+    }
+}
+
+fn job_end(outcome: Result<(), musterpoint_rendezvous::Error>) -> JobEnd {
+    let Err(error) = outcome else { return JobEnd::Succeeded };
+    match (last_ending(&error), error.kind()) {
+        (Some(ending), _) => JobEnd::Failed(ending.clone()),
+        (None, ErrorKind::InvalidInput) => JobEnd::Error(Fault::Usage(Arc::new(error))),
+        (None, _) => JobEnd::Error(Fault::Error(Arc::new(error))),
+    }
+}
+
+/// Runs `work` on a thread of its own, which is left behind if it takes too long.
+async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (done, result) = oneshot::channel();
+    std::thread::Builder::new().name("disk".into()).spawn(move || _ = done.send(work())).ok()?;
+    musterpoint_util::timeout(DISK_TIMEOUT, result).await.ok()?.ok()
+}

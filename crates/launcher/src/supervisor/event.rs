@@ -1,0 +1,167 @@
+//! What the supervisor is told, and what it asks for.
+
+use std::collections::BTreeSet;
+use std::error::Error;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use musterpoint_proto::job::Lease;
+use musterpoint_proto::job::message::{Ending, RoundInfo};
+use musterpoint_proto::relay::message::WorkerStatus;
+use musterpoint_proto::status::Status;
+use nix::sys::signal::Signal;
+
+use super::Notice;
+use crate::diagnosis::evidence::ExitReport;
+use crate::diagnosis::verdict::Verdict;
+use crate::message::{Message, Trouble};
+use crate::placement::Placement;
+
+#[derive(Debug)]
+pub(crate) enum Event {
+    Signal(Request),
+    /// The answer to [`Action::Preload`].
+    Preloaded,
+    /// That or [`Action::StartWorker`] has failed.
+    Broken(Fault),
+
+    /// A round has formed, in which this node has this rank.
+    RoundFormed(RoundInfo, usize),
+    LeaseRenewed(Lease),
+    RoundEnded(Ending),
+    /// The coordinator has settled on this ending for the last round.
+    Settled(Ending),
+    /// The job is over, or this node has left it.
+    JobOver(JobEnd),
+
+    /// The answers to [`Action::OpenRelay`].
+    RelayOpened,
+    RelayFailed(Fault),
+    Message(Message),
+    /// The answer to [`Action::ReadStoreStatus`].
+    StoreStatus(Box<Status>),
+    /// The answer to [`Action::FindDeparted`]: the ranks that have left the round's store.
+    Departed(BTreeSet<usize>),
+    /// The answer to [`Action::CollectReports`].
+    Reports(Vec<ExitReport>),
+
+    /// The answer to [`Action::Prepare`].
+    Prepared,
+    WorkerStarted,
+    WorkerExited {
+        rank: usize,
+        has_succeeded: bool,
+    },
+    /// The watchdog has signalled the workers, since it had no renewal in time.
+    WatchdogFired,
+    /// After [`Action::Stop`], no process of the round is left, and their output is in the queue.
+    ProcessesGone,
+    /// The answer to [`Action::FlushOutput`].
+    OutputWritten {
+        is_complete: bool,
+    },
+}
+
+/// What a signal asks of the launcher.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Request {
+    /// Pass this signal on, and end the job.
+    Stop(Signal),
+    /// Pass this signal on, and nothing more.
+    Forward(Signal),
+    /// Ctrl-Z.
+    Suspend,
+}
+
+#[derive(Debug)]
+pub(crate) enum JobEnd {
+    /// Or this node has left, as it asked to.
+    Succeeded,
+    /// The last round has ended so, with no restart left.
+    Failed(Ending),
+    Error(Fault),
+}
+
+/// Why this node cannot go on.
+#[derive(Debug, Clone)]
+pub(crate) enum Fault {
+    /// An error of the driver's or of the job's, which has its own message.
+    Error(Arc<dyn Error + Send + Sync>),
+    /// The same for a setting that is impossible.
+    Usage(Arc<dyn Error + Send + Sync>),
+    Trouble(Trouble),
+    /// The round's lead has not said which ranks this node has.
+    NoLayout,
+    /// The other nodes have not finished within this time of this one.
+    OthersUnfinished(Duration),
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    /// Import the modules that workers start with, if there are any.
+    Preload,
+    Join,
+    /// Ask the round's store to end it so.
+    Propose(Ending),
+    /// Tell the job that the workers are being stopped because the lease is running out.
+    Lapse,
+    /// Tell it that they are gone, and that this node wants the next round.
+    Ready,
+    /// Tell it that they cannot be ended, so that the next round goes on without this node.
+    StayOut,
+    Leave,
+
+    OpenRelay,
+    Send(Message),
+    /// Show this in the status of the round's store and of the coordinator.
+    Post(WorkerStatus),
+    ReadStoreStatus,
+    FindDeparted,
+    CollectReports {
+        suspect: Option<usize>,
+    },
+    /// Drop the relay, and whatever else belongs to the round.
+    CloseRound,
+
+    /// Make the folders for the round's logs.
+    Prepare(Arc<Placement>),
+    /// Start the worker with this rank, unless it is too late for that.
+    StartWorker {
+        rank: usize,
+        not_after: Instant,
+    },
+    /// Have the watchdog send SIGTERM and SIGKILL at these times, in place of earlier ones.
+    ArmWatchdog {
+        stop_at: Option<Instant>,
+        kill_at: Instant,
+    },
+    /// Send `signal` to every process of the round, apart from the groups of these workers.
+    Stop {
+        signal: Signal,
+        except: BTreeSet<usize>,
+    },
+    /// Send it to the workers alone.
+    Forward(Signal),
+    /// Suspend the workers and this process, until someone continues it.
+    Suspend,
+
+    Say(Notice),
+    /// Put it beside the round's logs. Unless it `replaces` one that is there, that stays.
+    SaveVerdict {
+        verdict: Box<Verdict>,
+        placement: Arc<Placement>,
+        replaces: bool,
+    },
+    /// Write it where whoever has started this launcher looks for its failure.
+    WriteErrorFile(Box<Verdict>),
+    FlushOutput,
+    /// Say what has not been written, and wait for it no longer.
+    AbandonOutput,
+    Exit(u8),
+}
+
+impl Fault {
+    pub(super) fn exit_code(&self) -> u8 {
+        if let Self::Usage(_) = self { 2 } else { 1 }
+    }
+}

@@ -1,0 +1,121 @@
+//! What the supervisor has to tell the user, and its words.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use humantime::format_duration;
+use musterpoint_proto::job::message::Ending;
+use musterpoint_proto::status::Ranks;
+
+use super::{Fault, KILL_TIMEOUT};
+use crate::diagnosis::verdict::{Verdict, quiet_text};
+use crate::message::Trouble;
+use crate::placement::Placement;
+use crate::report::turning_away;
+use crate::text::{printable, ranks_text};
+
+#[derive(Debug)]
+pub(crate) enum Notice {
+    RoundBegins(Arc<Placement>),
+    /// It has ended so, and that is no failure.
+    RoundStops(Ending),
+    /// With the number of the restart that follows, and the most that there may be.
+    Verdict {
+        verdict: Box<Verdict>,
+        restart: Option<(u32, u32)>,
+    },
+    /// These two have text from the round's lead.
+    Stalled(String),
+    Hung(Duration, String),
+    LeaseLapsed,
+    /// These workers had not stopped after their grace, or after the time that the lease left them.
+    Killed {
+        ranks: Ranks,
+        after: Duration,
+        is_for_lease: bool,
+    },
+    /// These workers, or else processes that they have started, have outlasted SIGKILL.
+    Unkillable(Ranks),
+    UnkillableGone,
+    Fault(Fault),
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let write_lines = |f: &mut fmt::Formatter<'_>, text: &str| {
+            text.lines().try_for_each(|line| write!(f, "\n{}", printable(line)))
+        };
+        match self {
+            Self::RoundBegins(own) => {
+                let (number, nodes, size) =
+                    (own.round.id.number, own.round.size, own.layout.size());
+                let ranks = ranks_text(&own.ranks().collect());
+                write!(f, "round {number}: node {} of {nodes}, {ranks} of {size}", own.node)
+            }
+            Self::RoundStops(ending @ Ending::Grown) => {
+                write!(f, "{ending}; starting again with them")
+            }
+            Self::RoundStops(ending) => write!(f, "this round stops: {ending}"),
+            Self::Verdict { verdict, restart } => {
+                write!(f, "{verdict}\n{}", printable(&verdict.summary()))?;
+                restart.iter().try_for_each(|(next, most)| write!(f, "; restart {next} of {most}"))
+            }
+            Self::Stalled(report) => {
+                write!(f, "the job has stalled")?;
+                write_lines(f, report)
+            }
+            Self::Hung(time, stacks) => {
+                write!(f, "{}", quiet_text(*time))?;
+                write_lines(f, stacks)
+            }
+            Self::LeaseLapsed => write!(
+                f,
+                "the round's lease has run out, so its workers stop: this node was frozen, or \
+                 cannot reach node 0"
+            ),
+            Self::Killed { ranks, after, is_for_lease } => {
+                write!(f, "killed {}, which had not stopped after {after:.1?}", ranks_text(ranks))?;
+                match is_for_lease {
+                    true => write!(f, "; with no coordinator, the grace ends with the lease"),
+                    false => Ok(()),
+                }
+            }
+            Self::Unkillable(ranks) => {
+                let who = match ranks.is_empty() {
+                    true => "a process that a worker has started".into(),
+                    false => ranks_text(ranks),
+                };
+                write!(
+                    f,
+                    "SIGKILL has not ended {who} within {}, as when a process is stuck in a driver \
+                     or on a disk; this node stays out of the job until it has",
+                    format_duration(KILL_TIMEOUT)
+                )
+            }
+            Self::UnkillableGone => {
+                write!(f, "the stuck processes have ended, so this node rejoins")
+            }
+            Self::Fault(fault) => fault.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Error(error) | Self::Usage(error) => error.fmt(f),
+            Self::Trouble(Trouble::OpenFileLimit(limit)) => {
+                write!(f, "the workers' store is {}", turning_away(*limit))
+            }
+            Self::Trouble(Trouble::NoHello(nodes)) => {
+                write!(f, "node {nodes} has joined the round, but has not answered its lead")
+            }
+            Self::NoLayout => write!(f, "the round's lead has not said which ranks this node has"),
+            Self::OthersUnfinished(time) => {
+                let time = format_duration(*time);
+                write!(f, "the other nodes have not finished within {time} of this one")
+            }
+        }
+    }
+}

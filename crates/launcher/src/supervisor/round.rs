@@ -1,0 +1,309 @@
+//! This node's part in one round, from its forming until the workers are gone.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use musterpoint_proto::job::message::{Ending, MAX_REASON_LEN, RoundInfo};
+use musterpoint_proto::wire::Departure;
+use musterpoint_util::after;
+use nix::sys::signal::Signal::{self, SIGTERM};
+
+use super::inquiry::Inquiry;
+use super::workers::Workers;
+use super::{Action, Context, Event, Fault, JobEnd, LONG_GRACE, Notice, SHORT_GRACE};
+use crate::diagnosis::lead::{HELLO_TIMEOUT, Lead, LeadAction};
+use crate::diagnosis::verdict::Verdict;
+use crate::message::{FromNode, Message, ToNodes, Trouble};
+use crate::placement::{Layout, NodeRun, Placement};
+use crate::text::cut;
+
+#[derive(Debug)]
+pub(super) struct Round {
+    info: RoundInfo,
+    node: usize,
+    placement: Option<Arc<Placement>>,
+    lead: Option<Lead>,
+    workers: Workers,
+    inquiry: Option<Inquiry>,
+    progress: Progress,
+}
+
+#[derive(Debug)]
+enum Progress {
+    /// The lead has until then to say which ranks this node has.
+    Greeting(Instant),
+    Working,
+    /// This node's workers have succeeded, and the other nodes have until then.
+    Finished(Instant),
+    /// This node has done its part in ending the round.
+    Closing,
+    Ended(Ending),
+    /// The ending has been reported.
+    Concluded,
+}
+
+/// A round that has ended, and whose workers have.
+pub(super) struct Conclusion {
+    pub(super) round: RoundInfo,
+    pub(super) placement: Option<Arc<Placement>>,
+    pub(super) ending: Ending,
+}
+
+impl Round {
+    pub(super) fn new(info: RoundInfo, node: usize, context: &mut Context, now: Instant) -> Self {
+        context.act(Action::OpenRelay);
+        // The lead's own deadline comes first, since it can name the nodes at fault.
+        let progress = Progress::Greeting(now + 2 * HELLO_TIMEOUT);
+        let (placement, lead, inquiry) = (None, None, None);
+        Self { info, node, placement, lead, workers: Workers::default(), inquiry, progress }
+    }
+
+    pub(super) fn handle_input(&mut self, event: Event, context: &mut Context, now: Instant) {
+        match event {
+            Event::LeaseRenewed(lease) => self.workers.renew(lease, context),
+            Event::WatchdogFired => {
+                self.lapse(context, now);
+                self.workers.handle_timeout(context, now);
+            }
+            Event::RoundEnded(ending) => self.take_ending(ending, context, now),
+            // Once the workers are being stopped, a start that fails changes nothing.
+            Event::Broken(fault) if self.workers.are_running() => self.give_up(fault, context, now),
+            Event::RelayFailed(fault) => self.fail_for(&fault, context, now),
+            Event::RelayOpened if self.node > 0 => self.say_hello(context),
+            Event::RelayOpened if self.is_open() => {
+                let (number, size) = (self.info.id.number, self.info.size);
+                self.lead = Some(Lead::new(context.lead_settings(), number, size, now));
+            }
+            Event::Message(Message::ToNodes(message)) => self.take_message(message, context, now),
+            Event::Message(Message::FromNode(node, message)) if let Some(lead) = &mut self.lead => {
+                lead.handle_input(node, message, now);
+            }
+            Event::StoreStatus(status) if let Some(lead) = &mut self.lead => {
+                lead.handle_store_status(*status, now);
+            }
+            Event::Departed(ranks) if let Some(inquiry) = &mut self.inquiry => {
+                inquiry.take_departed(ranks, &mut self.workers, context, now);
+            }
+            Event::Reports(reports) if let Some(inquiry) = &mut self.inquiry => {
+                inquiry.take_reports(reports, context, now);
+            }
+            Event::Prepared if let Some(own) = &self.placement => {
+                self.workers.note_prepared(own.ranks());
+            }
+            Event::WorkerStarted => self.workers.note_started(),
+            Event::WorkerExited { rank, has_succeeded } => {
+                self.workers.note_exit(rank, has_succeeded, context);
+            }
+            Event::ProcessesGone => self.workers.note_gone(context),
+            _ => {}
+        }
+    }
+
+    /// Stops the workers if their lease is about to end.
+    pub(super) fn check_lease(&mut self, context: &mut Context, now: Instant) {
+        if self.workers.has_lease_lapsed(now) {
+            self.lapse(context, now);
+        }
+    }
+
+    /// The launcher has been sent `signal`, and is to leave the job.
+    pub(super) fn interrupt(&mut self, signal: Signal, context: &mut Context, now: Instant) {
+        let (rank, process) = (self.node, context.settings.hello.process.clone());
+        self.propose(Ending::Lost { rank, process, how: Departure::Left }, context);
+        match self.workers.are_running() {
+            true => self.stop((signal, LONG_GRACE), context, now),
+            false => self.workers.interrupt(signal, context, now),
+        }
+    }
+
+    /// The job is over before this node has heard that the round is.
+    pub(super) fn abandon(&mut self, end: &JobEnd, context: &mut Context, now: Instant) {
+        match end {
+            JobEnd::Failed(ending) => self.take_ending(ending.clone(), context, now),
+            JobEnd::Succeeded | JobEnd::Error(_) => {
+                self.close();
+                self.stop((SIGTERM, SHORT_GRACE), context, now);
+            }
+        }
+    }
+
+    pub(super) fn next_timeout(&self) -> Option<Instant> {
+        let own = match self.progress {
+            Progress::Greeting(deadline) | Progress::Finished(deadline) => Some(deadline),
+            _ => None,
+        };
+        let lead = self.lead.as_ref().and_then(Lead::next_timeout);
+        let inquiry = self.inquiry.as_ref().and_then(Inquiry::next_timeout);
+        [own, lead, inquiry, self.workers.next_timeout()].into_iter().flatten().min()
+    }
+
+    pub(super) fn handle_timeout(&mut self, context: &mut Context, now: Instant) {
+        self.check_lease(context, now);
+        self.workers.handle_timeout(context, now);
+        self.lead.iter_mut().for_each(|lead| lead.handle_timeout(now));
+        match self.progress {
+            Progress::Greeting(end) if now >= end => self.fail_for(&Fault::NoLayout, context, now),
+            Progress::Finished(end) if now >= end => {
+                context.fault = Some(Fault::OthersUnfinished(context.settings.finish_timeout));
+                self.close();
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes whatever step is due. Gives the round's ending, once, when its workers have ended too.
+    pub(super) fn advance(&mut self, context: &mut Context, now: Instant) -> Option<Conclusion> {
+        while let Some(action) = self.lead.as_mut().and_then(Lead::poll_output) {
+            context.act(match action {
+                LeadAction::Broadcast(message) => Action::Send(Message::ToNodes(message)),
+                LeadAction::Post(status) => Action::Post(status),
+                LeadAction::ReadStoreStatus => Action::ReadStoreStatus,
+            });
+        }
+        if let (Progress::Working, None) = (&self.progress, &self.inquiry) {
+            self.watch_workers(context, now);
+        }
+        self.workers.start_next(context);
+        let (place, workers) = ((self.node, self.info.size), &mut self.workers);
+        if let Some(verdict) =
+            self.inquiry.as_mut().and_then(|i| i.advance(place, workers, context, now))
+        {
+            self.fail(&verdict, context, now);
+        }
+        let Progress::Ended(ending) = &self.progress else { return None };
+        if !self.workers.have_ended() || context.is_leaving() {
+            return None;
+        }
+        let (round, placement, ending) =
+            (self.info.clone(), self.placement.clone(), ending.clone());
+        self.progress = Progress::Concluded;
+        if self.workers.are_stuck() {
+            context.act(Action::StayOut);
+        }
+        Some(Conclusion { round, placement, ending })
+    }
+
+    /// Whether the supervisor may go on. Only a node that is leaving does so with processes stuck.
+    pub(super) fn is_over(&self, is_leaving: bool) -> bool {
+        let is_concluded = matches!(self.progress, Progress::Concluded);
+        self.workers.have_ended() && (is_leaving || (is_concluded && !self.workers.are_stuck()))
+    }
+
+    fn watch_workers(&mut self, context: &mut Context, now: Instant) {
+        if self.workers.have_failed() {
+            self.tell_lead(FromNode::Failed, context);
+            self.inquiry = Some(Inquiry::new());
+        } else if self.workers.have_succeeded() {
+            self.tell_lead(FromNode::Finished, context);
+            context.act(Action::Propose(Ending::Finished));
+            self.progress = Progress::Finished(after(now, context.settings.finish_timeout));
+            // For what they have left behind.
+            self.stop((SIGTERM, SHORT_GRACE), context, now);
+        }
+    }
+
+    fn take_message(&mut self, message: ToNodes, context: &mut Context, now: Instant) {
+        match (message, &self.progress) {
+            (ToNodes::AskHello, Progress::Greeting(_)) => self.say_hello(context),
+            (ToNodes::Layout(runs), Progress::Greeting(_)) => self.take_layout(&runs, context),
+            (ToNodes::Stalled(report), _) => context.say(Notice::Stalled(report)),
+            (ToNodes::Hung(time, stacks), _) => context.say(Notice::Hung(time, stacks)),
+            // A worker that has succeeded may yet be the culprit.
+            (ToNodes::AskReports { suspect }, Progress::Working | Progress::Finished(_)) => {
+                self.inquiry.get_or_insert_with(Inquiry::new).note_question(suspect);
+            }
+            (ToNodes::Verdict { node, verdict }, _) if node == self.node => {
+                self.fail(&verdict, context, now);
+            }
+            (ToNodes::Trouble(trouble), _) if self.node == 0 && self.is_open() => match trouble {
+                // Another round would run out of descriptors too.
+                Trouble::OpenFileLimit(_) => self.give_up(Fault::Trouble(trouble), context, now),
+                Trouble::NoHello(_) => self.fail_for(&Fault::Trouble(trouble), context, now),
+            },
+            _ => {}
+        }
+    }
+
+    fn take_layout(&mut self, runs: &[NodeRun], context: &mut Context) {
+        let workers = usize::from(context.settings.hello.workers);
+        let fits = |layout: &Layout| layout.ranks_of(self.node).len() == workers;
+        let Some(layout) = Layout::new(runs, self.info.size).filter(fits) else { return };
+        let own = Arc::new(Placement { round: self.info.clone(), node: self.node, layout });
+        if context.settings.is_distributed {
+            context.say(Notice::RoundBegins(Arc::clone(&own)));
+        }
+        context.act(Action::Prepare(Arc::clone(&own)));
+        (self.placement, self.progress) = (Some(own), Progress::Working);
+    }
+
+    fn take_ending(&mut self, ending: Ending, context: &mut Context, now: Instant) {
+        if matches!(self.progress, Progress::Ended(_) | Progress::Concluded) {
+            return;
+        }
+        let is_orderly =
+            matches!(ending, Ending::Grown | Ending::Lost { how: Departure::Left, .. });
+        self.close();
+        self.progress = Progress::Ended(ending);
+        self.stop((SIGTERM, if is_orderly { LONG_GRACE } else { SHORT_GRACE }), context, now);
+    }
+
+    /// The lease has not been renewed, so whatever the workers do from now on counts for nothing.
+    fn lapse(&mut self, context: &mut Context, now: Instant) {
+        if self.workers.are_running() {
+            context.act(Action::Lapse);
+            context.say(Notice::LeaseLapsed);
+            self.close();
+            self.stop((SIGTERM, SHORT_GRACE), context, now);
+        }
+    }
+
+    fn fail(&mut self, verdict: &Verdict, context: &mut Context, now: Instant) {
+        self.propose(verdict.to_ending(self.node, context.settings.hello.process.clone()), context);
+        self.stop((SIGTERM, SHORT_GRACE), context, now);
+    }
+
+    /// This node cannot run the job, and leaves it.
+    fn give_up(&mut self, fault: Fault, context: &mut Context, now: Instant) {
+        self.fail_for(&fault, context, now);
+        context.fault = Some(fault);
+    }
+
+    fn fail_for(&mut self, fault: &Fault, context: &mut Context, now: Instant) {
+        let process = context.settings.hello.process.clone();
+        let reason = cut(&format!("{fault} on host {}", process.host), MAX_REASON_LEN);
+        let data = Default::default();
+        self.propose(Ending::Failed { rank: self.node, process, reason, data }, context);
+        self.stop((SIGTERM, SHORT_GRACE), context, now);
+    }
+
+    fn propose(&mut self, ending: Ending, context: &mut Context) {
+        if self.is_open() {
+            context.act(Action::Propose(ending));
+            self.close();
+        }
+    }
+
+    /// Whether nothing is known that ends the round.
+    fn is_open(&self) -> bool {
+        matches!(self.progress, Progress::Greeting(_) | Progress::Working | Progress::Finished(_))
+    }
+
+    fn close(&mut self) {
+        if self.is_open() {
+            (self.progress, self.lead, self.inquiry) = (Progress::Closing, None, None);
+        }
+    }
+
+    fn stop(&mut self, how: (Signal, Duration), context: &mut Context, now: Instant) {
+        self.workers.stop(how, BTreeSet::new(), context, now);
+    }
+
+    fn say_hello(&self, context: &mut Context) {
+        self.tell_lead(FromNode::Hello(context.settings.hello.clone()), context);
+    }
+
+    fn tell_lead(&self, message: FromNode, context: &mut Context) {
+        context.act(Action::Send(Message::FromNode(self.node, message)));
+    }
+}

@@ -1,0 +1,85 @@
+//! Runs whole jobs through seeded histories, with no sockets, processes or clock.
+//!
+//! A failure prints its seed. `SEED=N` runs that history alone and shows what happens in it, and
+//! `HISTORIES=N` runs more of them.
+
+mod cluster;
+mod coordinator_cases;
+mod etcd_cases;
+mod histories;
+mod job_cases;
+mod supervision_cases;
+
+use std::panic::{RefUnwindSafe, catch_unwind};
+
+use self::cluster::Flaw;
+use self::histories::{Mode, keep_their_promises};
+
+/// The choices that make up a history.
+struct Dice(fastrand::Rng);
+
+impl Dice {
+    fn seeded(seed: u64) -> Self {
+        Self(fastrand::Rng::with_seed(seed))
+    }
+
+    fn below(&mut self, limit: usize) -> usize {
+        self.0.usize(..limit)
+    }
+
+    fn one_in(&mut self, odds: usize) -> bool {
+        self.below(odds) == 0
+    }
+
+    fn pick<T: Clone>(&mut self, options: &[T]) -> T {
+        options[self.below(options.len())].clone()
+    }
+}
+
+/// The first history that fails, with its message.
+fn first_failure(
+    seeds: impl IntoIterator<Item = u64>,
+    history: impl Fn(Dice) + RefUnwindSafe,
+) -> Option<(u64, String)> {
+    seeds.into_iter().find_map(|seed| {
+        let panic = catch_unwind(|| history(Dice::seeded(seed))).err()?;
+        Some((seed, musterpoint_util::panic_error(&*panic).to_string()))
+    })
+}
+
+fn run_histories(count: u64, mode: Mode) {
+    let setting = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
+    let seeds =
+        setting("SEED").map_or(0..setting("HISTORIES").unwrap_or(count), |seed| seed..seed + 1);
+    if let Some((seed, _)) = first_failure(seeds, |dice| keep_their_promises(mode, None, dice)) {
+        panic!("this history fails: SEED={seed}");
+    }
+}
+
+#[test]
+fn jobs_keep_their_promises() {
+    run_histories(500, Mode::Steady);
+}
+
+#[test]
+fn jobs_outlive_their_coordinators() {
+    run_histories(500, Mode::Replaced);
+}
+
+#[test]
+fn jobs_on_etcd_give_no_number_twice() {
+    run_histories(500, Mode::Elected);
+}
+
+#[test]
+fn the_histories_show_what_goes_wrong_without_the_watchdog_or_the_acknowledgements() {
+    for (flaw, symptom) in [
+        (Flaw::NoWatchdog, "runs beside"),
+        (Flaw::NoAcknowledgements, "after the job has succeeded"),
+    ] {
+        let found =
+            first_failure(0..2000, |dice| keep_their_promises(Mode::Steady, Some(flaw), dice));
+        let (seed, message) = found.expect("no history fails");
+        assert!(message.contains(symptom), "seed {seed}: {message}");
+    }
+}

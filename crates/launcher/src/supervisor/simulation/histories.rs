@@ -1,0 +1,266 @@
+//! A job under random faults, which then end.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use musterpoint_proto::job::NodeAction;
+use musterpoint_proto::job::election::View;
+use musterpoint_proto::job::message::{Outcome, Standing};
+
+use super::Dice;
+use super::cluster::{
+    Cluster, Flaw, GRACE, Host, Leak, SETTLE, SILENCE, Server, State, TIMEOUT, Temper, trace,
+};
+
+const TEMPERS: [Temper; 5] = [
+    Temper::Obeys,
+    Temper::Obeys,
+    Temper::Saves(Duration::from_millis(300)),
+    Temper::Saves(GRACE),
+    Temper::Ignores,
+];
+const LEAKS: [Leak; 4] = [Leak::Nothing, Leak::Nothing, Leak::Outgoing, Leak::Incoming];
+
+/// What may happen to the coordinator.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mode {
+    /// Nothing.
+    Steady,
+    /// It crashes, pauses or is cut off, and another may take its address.
+    Replaced,
+    /// It is on one of the nodes, and etcd has faults of its own.
+    Elected,
+}
+
+pub(super) fn keep_their_promises(mode: Mode, flaw: Option<Flaw>, mut dice: Dice) {
+    let (min, dice) = (1 + dice.below(4), &mut dice);
+    let mut cluster = Cluster::new(min, min + dice.pick(&[0, 0, 1, 3]));
+    if mode == Mode::Elected {
+        cluster = cluster.with_etcd();
+    }
+    (cluster.dice, cluster.flaw) = (Dice::seeded(dice.0.u64(..)), flaw);
+    // One grace fits within the lease, and the other needs it extended.
+    cluster.grace = dice.pick(&[GRACE, GRACE, 2 * SILENCE]);
+    cluster.max_restarts = dice.pick(&[1, 3, u32::MAX, u32::MAX]);
+    let states_ranks = dice.one_in(3);
+    for _ in 0..dice.below(cluster.count.max + 2) {
+        add_node(&mut cluster, states_ranks, dice);
+    }
+    for _ in 0..dice.below(25) {
+        cluster.run_for(SILENCE * dice.pick(&[0, 1, 2, 4, 10, 30, 60]) / 20);
+        match mode {
+            Mode::Replaced if dice.one_in(3) => hurt_coordinator(&mut cluster, dice),
+            Mode::Elected if dice.one_in(4) => hurt_etcd(&mut cluster, dice),
+            _ => inject_fault(&mut cluster, states_ranks, dice),
+        }
+    }
+
+    trace(cluster.now, format_args!("the faults end, but for stuck output"));
+    cluster.heal();
+    for host in 0..cluster.hosts.len() {
+        if cluster.hosts[host].launcher.temper == Temper::Unkillable {
+            cluster.set_temper(host, Temper::Ignores);
+        }
+    }
+    if mode == Mode::Replaced {
+        let (newest, older) = cluster.servers.split_last_mut().unwrap();
+        older.iter_mut().for_each(Server::stop);
+        if newest.coordinator.is_none() {
+            cluster.servers.push(Server::standalone());
+        }
+    }
+    recovers(&mut cluster, states_ranks, dice);
+    check_history(&cluster, mode);
+    all_report_success(&mut cluster);
+
+    cluster.now += Duration::from_secs(if mode == Mode::Elected { 60 } else { 24 * 3600 });
+    cluster.tick();
+    assert!(cluster.servers.iter().flat_map(|server| &server.coordinator).all(|c| c.cost() == 0));
+    assert!(cluster.etcd.is_none_or(|etcd| etcd.keys == View::default()));
+}
+
+fn add_node(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
+    let is_free = |rank: &usize| {
+        cluster.hosts.iter().all(|host| !host.is_alive() || host.stated_rank != Some(*rank))
+    };
+    let free: Vec<_> = (0..cluster.count.max).filter(is_free).collect();
+    let host = cluster.start((states_ranks && !free.is_empty()).then(|| dice.pick(&free)));
+    cluster.set_temper(host, dice.pick(&TEMPERS));
+}
+
+fn inject_fault(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
+    let (alive, now) = (cluster.alive(), cluster.now);
+    if alive.is_empty() || dice.one_in(4) {
+        return add_node(cluster, states_ranks, dice);
+    }
+    let elected = cluster.elected().filter(|host| alive.contains(host) && dice.one_in(2));
+    let host = elected.unwrap_or_else(|| dice.pick(&alive));
+    let toggle = |since: &mut Option<_>| *since = since.xor(Some(now));
+    let fault = if cluster.hosts[host].is_paused { dice.pick(&[0, 7, 7]) } else { dice.below(16) };
+    trace(now, format_args!("fault {fault} on host {host}"));
+    match fault {
+        0 => cluster.kill(host),
+        1 => cluster.leave(host),
+        2 | 3 => cluster.fail(host),
+        4 | 5 => toggle_cut(cluster, host, dice),
+        6 => toggle(&mut cluster.hosts[host].shunned_since),
+        7 => cluster.toggle_pause(host),
+        8 | 9 => cluster.hosts[host].is_frozen ^= true,
+        10 => cluster.hosts[host].launcher.is_output_stuck ^= true,
+        11 => cluster.set_temper(host, dice.pick(&[Temper::Unkillable, Temper::Obeys])),
+        // The moments around a round's success are few, so a fault is put among them.
+        12 => {
+            let others =
+                alive.iter().filter(|&&other| other != host && !cluster.hosts[other].is_paused);
+            Vec::from_iter(others).into_iter().for_each(|&other| cluster.finish(other));
+            cluster.run_for(SILENCE * dice.pick(&[0, 5]) / 20);
+            cluster.finish(host);
+            (0..dice.below(6)).for_each(|_| cluster.tick());
+            match (dice.pick(&alive), dice.below(4)) {
+                (victim, 0) => cluster.kill(victim),
+                (victim, _) if cluster.hosts[victim].is_paused => {}
+                (victim, 1) => cluster.hosts[victim].is_frozen = true,
+                (victim, _) => toggle_cut(cluster, victim, dice),
+            }
+        }
+        _ => cluster.heal(),
+    }
+}
+
+fn toggle_cut(cluster: &mut Cluster, host: usize, dice: &mut Dice) {
+    let Host { cut_since, leak, voter, .. } = &mut cluster.hosts[host];
+    (*cut_since, *leak) = (cut_since.xor(Some(cluster.now)), dice.pick(&LEAKS));
+    let partition = cut_since.filter(|_| !dice.one_in(4)).map(|_| *leak);
+    voter.iter_mut().for_each(|voter| voter.partition = partition);
+    trace(cluster.now, format_args!("host {host} is cut since {cut_since:?}, with {leak:?}"));
+}
+
+fn hurt_coordinator(cluster: &mut Cluster, dice: &mut Dice) {
+    let (fault, server) = (dice.below(6), cluster.server());
+    match fault {
+        0 => server.stop(),
+        1 => server.is_paused ^= true,
+        2 => server.partition = server.partition.xor(Some(dice.pick(&LEAKS))),
+        // The old one goes on with the nodes that are connected to it.
+        3 => {
+            let is_up = server.coordinator.is_some();
+            cluster.has_had_two_coordinators |= is_up;
+            cluster.servers.push(Server::standalone());
+        }
+        _ => {
+            server.stop();
+            cluster.servers.push(Server::standalone());
+        }
+    }
+    trace(cluster.now, format_args!("fault {fault} on the coordinator"));
+}
+
+fn hurt_etcd(cluster: &mut Cluster, dice: &mut Dice) {
+    let host =
+        cluster.elected().filter(|_| dice.one_in(2)).unwrap_or(dice.below(cluster.hosts.len() + 1));
+    match cluster.hosts.get_mut(host).and_then(|host| host.voter.as_mut()) {
+        Some(voter) => voter.partition = voter.partition.xor(Some(dice.pick(&LEAKS))),
+        None => cluster.etcd.iter_mut().for_each(|etcd| etcd.has_quorum ^= true),
+    }
+    trace(cluster.now, format_args!("a fault between etcd and host {host}"));
+}
+
+/// With enough nodes, one round comes to run, with as many of them as it can have.
+fn recovers(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
+    let is_whole = |cluster: &Cluster| {
+        let most = cluster.alive().len().min(cluster.count.max);
+        let working = cluster.hosts.iter().filter(|host| matches!(host.state, State::Working(..)));
+        // A node that has not yet been made a spare would start a run of its own after this one.
+        let is_known = |&host: &usize| *cluster.hosts[host].node.standing() != Standing::New;
+        working.count() == most
+            && cluster.alive().iter().all(is_known)
+            && cluster.running().is_some_and(|store| store.round.size == most)
+    };
+    let mut run = |cluster: &mut Cluster, limit: Duration| {
+        let end = cluster.now + limit;
+        while cluster.now < end {
+            while cluster.alive().len() < cluster.count.min {
+                add_node(cluster, states_ranks, dice);
+            }
+            // A round in which a node has finished does not grow, so it is brought to an end.
+            if cluster.running().is_some_and(|store| !store.succeeded_ranks.is_empty()) {
+                cluster.alive().into_iter().for_each(|host| cluster.fail(host));
+            }
+            cluster.tick();
+            // A round may be about to end for something that is still on its way.
+            if is_whole(cluster) && cluster.run_until(SILENCE, |c| !is_whole(c)).is_none() {
+                return true;
+            }
+        }
+        false
+    };
+    let limit = 3 * (SILENCE + cluster.grace + SETTLE);
+    // With no member of the newest round left, or none that knows whether it has succeeded, the
+    // run's nodes fail at their timeout. Newcomers then start another run.
+    let has_recovered =
+        run(cluster, limit) || (is_stranded(cluster) && run(cluster, TIMEOUT + limit));
+    let states: Vec<_> = cluster.hosts.iter().map(|host| &host.state).collect();
+    assert!(has_recovered, "no round has formed in time: {states:?}, {:?}", rosters(cluster));
+}
+
+fn rosters(cluster: &Cluster) -> Vec<String> {
+    let coordinators = cluster.servers.iter().flat_map(|server| &server.coordinator);
+    coordinators.filter_map(|c| c.describe("job", cluster.now)?.roster).collect()
+}
+
+/// Whether the coordinator cannot know how the newest round has ended.
+fn is_stranded(cluster: &Cluster) -> bool {
+    let is_unknown = |roster: String| {
+        roster.contains("may still be running") || roster.contains("may have succeeded")
+    };
+    rosters(cluster).into_iter().any(is_unknown)
+}
+
+fn check_history(cluster: &Cluster, mode: Mode) {
+    let mut formed: Vec<_> =
+        cluster.rounds.iter().filter(|store| !store.started_ranks.is_empty()).collect();
+    formed.sort_by_key(|store| store.formed_at);
+    let mut last_of_run = HashMap::new();
+    for store in formed {
+        let round = &store.round;
+        assert!((cluster.count.min..=cluster.count.max).contains(&round.size));
+        assert!(store.seats.keys().copied().eq(0..round.size));
+        assert_eq!(store.seats[&0].0 as u64, round.id.lead);
+
+        let stated = store
+            .seats
+            .iter()
+            .filter_map(|(&rank, &(host, _))| Some((rank, cluster.hosts[host].stated_rank?)));
+        match cluster.count.min == cluster.count.max {
+            true => stated.for_each(|(rank, stated)| assert_eq!(rank, stated)),
+            false => assert!(stated.is_sorted_by_key(|(_, stated)| stated)),
+        }
+        // Without etcd, two coordinators that never hear of each other can form rival rounds.
+        if let Some(last) =
+            last_of_run.insert(round.id.run, round).filter(|_| mode != Mode::Replaced)
+        {
+            assert!(round.id.number > last.id.number, "{round:?} follows {last:?}");
+            let most = last.restarts + (round.id.number - last.id.number) as u32;
+            assert!((last.restarts..=most).contains(&round.restarts), "{round:?} follows {last:?}");
+        }
+    }
+}
+
+/// A launcher whose output is stuck exits when that has been written, or after its grace.
+fn all_report_success(cluster: &mut Cluster) {
+    let alive = cluster.alive();
+    alive.iter().for_each(|&host| cluster.finish(host));
+    cluster.run_until(SILENCE, |cluster| cluster.alive().is_empty());
+    cluster.tick();
+    for &host in &alive {
+        let succeeded = State::Exited(NodeAction::Over(Outcome::Succeeded));
+        assert_eq!(cluster.hosts[host].state, succeeded, "host {host}");
+    }
+    let is_stuck = |host: usize| cluster.hosts[host].launcher.is_output_stuck;
+    let (stuck, free): (Vec<_>, Vec<_>) = alive.into_iter().partition(|&host| is_stuck(host));
+    stuck.iter().for_each(|&host| cluster.leave(host));
+    cluster.run_for(SILENCE + cluster.grace);
+    for (hosts, code) in [(free, 0), (stuck, 143)] {
+        assert!(hosts.iter().all(|&host| cluster.hosts[host].launcher.exit_code == Some(code)));
+    }
+}

@@ -1,0 +1,132 @@
+//! How a round and a run end, and why a node is refused.
+
+use bytes::Bytes;
+use musterpoint_util::Printable;
+use serde::{Deserialize, Serialize};
+
+use super::{MAX_DATA_LEN, MAX_NODES, MAX_REASON_LEN, NodeCount};
+use crate::wire::{Departure, MAX_TEXT_LEN, Process};
+
+/// Why a round is over.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Ending {
+    #[error("every node has finished")]
+    Finished,
+    #[error("more nodes have come")]
+    Grown,
+    #[error("node {rank} ({process}) failed: {}", Printable(reason.as_bytes()))]
+    Failed { rank: usize, process: Process, reason: String, data: Bytes },
+    #[error("node {rank} ({process}) {}", describe(how))]
+    Lost { rank: usize, process: Process, how: Departure },
+    /// Its group has failed in some other way, as when a collective timed out.
+    #[error("{}", Printable(.0.as_bytes()))]
+    Broken(String),
+    /// Not all of its members came to its store, so none began to work.
+    #[error("the round did not form: {0}")]
+    NotFormed(Obstacle),
+    /// The node that says so is one that did not come.
+    #[error("cannot reach the round's lead: {}", Printable(.0.as_bytes()))]
+    Unreachable(String),
+    #[error("another round of the job goes on in its place")]
+    Displaced,
+}
+
+/// Why a round did not form.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Obstacle {
+    #[error("its lead has not heard of it")]
+    LeadUnaware,
+    #[error("a member has lost the coordinator")]
+    CoordinatorLost,
+    #[error("a member has no answer from etcd")]
+    EtcdSilent,
+    #[error("etcd has another round")]
+    EtcdDisagrees,
+    /// The error with which a member's join has failed.
+    #[error("{}", Printable(.0.as_bytes()))]
+    Join(String),
+}
+
+fn describe(how: &Departure) -> String {
+    match how {
+        Departure::Left => "has left the job".into(),
+        Departure::Disconnected => "exited, was killed or dropped the round".into(),
+        Departure::Silent => "fell silent: it is frozen or down, or the link to it is cut".into(),
+        Departure::Aborted(_) => how.to_string(),
+    }
+}
+
+impl Ending {
+    /// Whether it uses up a restart.
+    pub fn is_failure(&self) -> bool {
+        matches!(self, Self::Failed { .. } | Self::Lost { .. } | Self::Broken(_))
+    }
+
+    /// Whether a member has only fallen silent. It may have seen the round end otherwise.
+    pub fn is_silence(&self) -> bool {
+        matches!(self, Self::Lost { how: Departure::Silent, .. })
+    }
+
+    /// The node at fault.
+    pub fn rank(&self) -> Option<usize> {
+        if let Self::Failed { rank, .. } | Self::Lost { rank, .. } = *self {
+            Some(rank)
+        } else {
+            None
+        }
+    }
+
+    /// The length of its text and data.
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Finished | Self::Grown | Self::Displaced => 0,
+            Self::Failed { process, reason, data, .. } => {
+                process.host.len() + reason.len() + data.len()
+            }
+            Self::Lost { process, how, .. } => process.host.len() + how.to_string().len(),
+            Self::Broken(text)
+            | Self::NotFormed(Obstacle::Join(text))
+            | Self::Unreachable(text) => text.len(),
+            Self::NotFormed(_) => 0,
+        }
+    }
+
+    pub(crate) fn is_valid(&self) -> bool {
+        self.len() <= MAX_DATA_LEN + MAX_REASON_LEN + MAX_TEXT_LEN
+    }
+}
+
+/// How a run of a job has ended.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Outcome {
+    #[error("every node has finished")]
+    Succeeded,
+    #[error("{0}; no restart is left")]
+    Failed(Ending),
+    #[error("another run of the job has taken this one's place")]
+    Superseded,
+    #[error(
+        "this node cannot learn the outcome: etcd has no record of its run, which has ended \
+         or has been out of touch for too long"
+    )]
+    Forgotten,
+}
+
+/// Why a node is not let in.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Conflict {
+    #[error("this node ({own}) states node rank {rank}, and so does another ({other})")]
+    Rank { rank: usize, own: Process, other: Process },
+    #[error(
+        "this node ({own}) says that the job has {claimed} nodes, but another ({other}) says {actual}"
+    )]
+    NodeCount { claimed: NodeCount, actual: NodeCount, own: Process, other: Process },
+    #[error("of this node ({own}) and another ({other}), only one is a launcher")]
+    Launcher { own: Process, other: Process },
+    #[error("the coordinator has reached its memory limit, or the job has {MAX_NODES} nodes")]
+    Full,
+}

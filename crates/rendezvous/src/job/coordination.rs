@@ -1,0 +1,64 @@
+//! Where a node's coordinator is: behind a connection, or in the node's own task.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use musterpoint_proto::job::{Coordinator, Node, NodeAction};
+use musterpoint_proto::wire::decode;
+
+use super::JobBuilder;
+use super::coordinator_link::CoordinatorLink;
+use super::internal::NodeUpdate;
+use super::locator::Locator;
+use crate::error::Cause;
+use crate::{Endpoint, now};
+
+pub(super) enum Coordination {
+    Remote(Box<CoordinatorLink>),
+    /// For a job of one node, with where its rounds' stores listen.
+    Alone(Box<Coordinator>, Endpoint),
+}
+
+impl Coordination {
+    pub(super) fn remote(job: &Arc<JobBuilder>, locator: impl Locator + 'static) -> Self {
+        Self::Remote(Box::new(CoordinatorLink::new(Arc::clone(job), Box::new(locator))))
+    }
+
+    pub(super) fn alone(store: Endpoint) -> Self {
+        Self::Alone(Box::default(), store)
+    }
+
+    /// Both ends of the newest connection to the coordinator.
+    pub(super) fn addrs(&self) -> (SocketAddr, SocketAddr) {
+        let nowhere = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        match self {
+            Self::Remote(link) => link.addrs.unwrap_or((nowhere, nowhere)),
+            Self::Alone(..) => (nowhere, nowhere),
+        }
+    }
+
+    /// The next thing that `node` needs of the driver.
+    pub(super) fn next_action(&mut self, node: &mut Node) -> Option<NodeAction> {
+        let coordinator = match self {
+            Self::Remote(link) => return link.next_action(node),
+            Self::Alone(coordinator, _) => coordinator,
+        };
+        // With one node, the coordinator never has to wait, and so needs no timer.
+        while let Some(call) = node.poll_transmit() {
+            coordinator.handle_input(0, call, |_| true, now()).expect("a node's calls are valid");
+            while let Some((_, notice)) = coordinator.poll_output() {
+                let taken = decode(&notice).and_then(|notice| node.handle_input(notice, now()));
+                taken.expect("a coordinator's notices are valid");
+            }
+        }
+        node.poll_output()
+    }
+
+    /// See [`CoordinatorLink::serve`].
+    pub(super) async fn serve(&mut self, node: &mut Node) -> Result<Option<NodeUpdate>, Cause> {
+        match self {
+            Self::Remote(link) => link.serve(node).await,
+            Self::Alone(..) => std::future::pending().await,
+        }
+    }
+}
