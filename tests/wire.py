@@ -83,7 +83,7 @@ def post_board(
     board = number(0) + items([text(host) + number(4242) + number(workers) for host, workers in nodes])
     for ranges in (waiting, missing, [], [], []):
         board += items([number(first) + number(last) for first, last in ranges])
-    board += items([text(line) for line in report])
+    board += items([text(line) for line in report]) + items([])
     connection = socket.create_connection(("127.0.0.1", port))
     connection.sendall(
         b"\0\xce\xf7\x85\x3c\x80\3\0\0\0" + request(135, b"\0" + text(job) + b"\0") + request(135, b"\2" + board)

@@ -1,11 +1,11 @@
 #![no_main]
 
-//! Neither a coordinator nor a node can be made to panic, spin or print control characters.
+//! No coordinator, monitor or node can be made to panic, spin or print control characters.
 
 use std::time::{Duration, Instant};
 
 use musterpoint_proto::job::message::{Ending, JobNotice, NodeCount};
-use musterpoint_proto::job::{Coordinator, Node, NodeAction, Settings};
+use musterpoint_proto::job::{Coordinator, Monitor, Node, NodeAction, RoundBreak, Settings};
 use musterpoint_proto::wire::{Process, decode};
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
@@ -22,16 +22,23 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
         process: Process { host: String::new(), pid: 0 },
         rank: None,
         reports_progress: true,
+        has_workers: true,
     };
     // The node is peer 0, and gives the fuzzer a job to meddle with.
     let mut node = Node::new(settings, now);
     node.connected([127, 0, 0, 1].into(), now);
+    let mut monitor = Monitor::new(2, now);
     for (choice, bytes) in steps {
         let peer = usize::from(choice >> 6);
-        match (choice % 8, decode(bytes), decode(bytes)) {
-            (0, ..) => coordinator.close(peer, choice & 8 == 0, now),
+        match (choice % 16, decode(bytes), decode(bytes)) {
+            (0, ..) => coordinator.close(peer, choice & 16 == 0, now),
             (1, ..) => now += Duration::from_secs(u64::from(choice)),
-            (2, ..) => node.ended(Ending::Broken(String::new()), now),
+            (2, ..) => node.round_broke(RoundBreak::Own(Ending::Broken(String::new())), now),
+            (4, ..) => node.not_joined(Ending::Unreachable(String::new()), now),
+            (5, ..) => node.formed(now),
+            (6, ..) => node.propose(Ending::Finished),
+            (7, ..) => _ = decode(bytes).map(|notice| node.handle_round_input(notice, now)),
+            (8, ..) => _ = decode(bytes).map(|call| monitor.handle_input(peer % 2, call, now)),
             (3, _, Ok(event)) => _ = node.handle_input(event, now),
             (_, Ok(call), _) => _ = coordinator.handle_input(peer, call, |_| true, now),
             _ => node.ready(now),

@@ -5,9 +5,10 @@ import random
 import signal
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,11 @@ VETERANS = 2
 WORKER = """
 musterpoint join all >/dev/null
 echo $MUSTERPOINT_ROUND $WORLD_SIZE $MUSTERPOINT_STORE $$ >>$1
+# It writes for as long as it lives, and in every third round it ignores SIGTERM.
+(
+    test $((MUSTERPOINT_ROUND % 3)) = 0 && trap '' TERM
+    while :; do echo $MUSTERPOINT_ROUND $MUSTERPOINT_STORE >>$1.writes; sleep 0.02; done
+) &
 exit $(musterpoint kv get exit --timeout 1h)
 """
 
@@ -42,6 +48,7 @@ class Job:
         script = self.folder / f"{host.name}.sh"
         script.write_text(
             f"exec {os.environ['MUSTERPOINT_OPTIMISED']} run -n 1 --nodes 3:{NODES} --restarts 100000 --settle 300ms "
+            f"--grace 300ms "
             f"--silence {SILENCE}s --store {self.store} sh {self.folder}/worker {self.folder}/starts "
             f"2>>{self.folder}/{host.name}.log"
         )
@@ -49,6 +56,12 @@ class Job:
 
     def starts(self) -> list[list[str]]:
         return [line.split() for line in (self.folder / "starts").read_text().splitlines()]
+
+    def late_writes(self) -> list[str]:
+        """The rounds that have written after a newer round's first write."""
+        writes = (self.folder / "starts.writes").read_text().splitlines()
+        turns = Counter(name for name, _ in groupby(writes))
+        return [name for name, count in turns.items() if count > 1]
 
     def workers(self) -> set[int]:
         """Those that have their own process group, and so are not a worker's subshell."""
@@ -154,6 +167,7 @@ def test_soak(mode: str, tmp_path: Path) -> None:
         run("musterpoint", "kv", "set", "exit", 0, "--store", job.starts()[-1][2])
         assert [launcher.wait(30) for launcher in job.launchers.values()] == [0] * NODES
         assert not job.workers()
+        assert not job.late_writes(), f"rounds have overlapped; the logs are in {tmp_path}"
 
     rounds = {tuple(start[:3]) for start in job.starts()}
     print(f"\n{done} faults, {len(rounds)} rounds. From the repair to a round of all nodes, median and worst:")

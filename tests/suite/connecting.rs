@@ -47,11 +47,13 @@ async fn a_name_that_appears_late_and_then_moves_is_followed() {
     assert_eq!(stream.peer_addr().unwrap(), new);
 }
 
-/// Whether a socket of this host has sent a SYN to `addr`'s port, and is waiting for the answer.
+/// The socket that has sent a SYN to `addr`'s port and waits for the answer, as `/proc` names it.
 #[cfg(target_os = "linux")]
-fn is_being_dialed(addr: SocketAddr) -> bool {
+fn socket_dialing(addr: SocketAddr) -> Option<std::path::PathBuf> {
     let syn_sent = format!("0100007F:{:04X} 02 ", addr.port());
-    std::fs::read_to_string("/proc/net/tcp").unwrap().contains(&syn_sent)
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    let inode = table.lines().find(|row| row.contains(&syn_sent))?.split_whitespace().nth(9)?;
+    Some(format!("socket:[{inode}]").into())
 }
 
 #[apply(both_runtimes)]
@@ -64,14 +66,20 @@ async fn a_silent_address_loses_the_race() {
     let (connector, started) = (connector.stagger(ms(400)), std::time::Instant::now());
     let mut connecting = pin!(connector.connect("store.test:1"));
     assert!((&mut connecting).now_or_never().is_none());
-    eventually(async || is_being_dialed(silent)).await;
+    eventually(async || socket_dialing(silent).is_some()).await;
+    let loser = socket_dialing(silent).unwrap();
+    // A process that another test is starting may hold a copy, so only this one's files count.
+    let is_open = || {
+        let mut files = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+        files.any(|file| file.path().read_link().is_ok_and(|target| target == loser))
+    };
+    assert!(is_open());
 
     let winner = soon(connecting).await.unwrap();
+    assert!(!is_open(), "the loser has outlived the race");
     assert!(started.elapsed() >= ms(400), "the first address did not get its head start");
     assert_eq!(winner.peer_addr().unwrap(), alive);
     assert_eq!(acceptor.accept().await.unwrap().1, winner.local_addr().unwrap());
-    // A process that another test is starting may hold a copy of the loser's socket for a moment.
-    eventually(async || !is_being_dialed(silent)).await;
 }
 
 #[apply(both_runtimes)]

@@ -247,3 +247,18 @@ async fn impossible_settings_and_a_full_coordinator_are_refused_at_once() {
     let error = soon(node(1..=1).join(full.local_addr()).unwrap().next_round()).await.unwrap_err();
     assert_says(error, &["memory limit"]);
 }
+
+#[tokio::test]
+async fn a_barrier_that_is_polled_once_and_left_does_not_stop_the_heartbeats() {
+    let coordinator = serve(Server::builder()).await;
+    let mut jobs = start(2, &node(2..=2).silence(ms(500)), coordinator.local_addr());
+    let mut rounds = next_rounds(&mut jobs).await;
+    let ended = rounds[0].ended();
+    let [first, second] = &mut rounds[..] else { unreachable!() };
+    let mut barrier = Box::pin(second.group().barrier());
+    assert!(futures::poll!(&mut barrier).is_pending());
+    pending_after(ended, tokio::time::sleep(ms(1500))).await;
+    soon(first.group().barrier()).await.unwrap();
+    soon(barrier).await.unwrap();
+    finish(rounds, &mut jobs).await;
+}

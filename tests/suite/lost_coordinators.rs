@@ -124,17 +124,19 @@ async fn a_spare_on_the_coordinators_host_leaves_its_port_to_the_next() {
 #[tokio::test]
 async fn spares_start_no_rival_to_a_round_that_is_out_of_reach() {
     let coordinator = serve(Server::builder()).await;
-    let (proxy, options) = (Proxy::start(coordinator.local_addr()), "--nodes 1 --silence 200ms");
+    let (proxy, options) =
+        (Proxy::start(coordinator.local_addr()), "--nodes 1 --restarts 1 --silence 500ms");
     let mut member = node(proxy.addr(), options, 0);
     let store = working(&mut member, "0 0/1").await;
-    let mut spare = node(coordinator.local_addr(), &format!("{options} --timeout 1s"), 0);
+    let mut spare = node(coordinator.local_addr(), &format!("{options} --timeout 2s"), 0);
     log_until(&mut spare, "waiting as a spare").await;
     proxy.freeze();
-    log_until(&mut member, "lost the coordinator").await;
-    tokio::time::sleep(ms(1500)).await;
+    // It has had several silence times in which to start one.
+    let gave_up = spare.finish().await;
+    assert_eq!(gave_up.stdout, "");
+    assert_says(gave_up.failure(1), &["round 0", "may still be running"]);
     end_round(&store, "0").await;
     member.finish().await.success();
-    assert_eq!(spare.kill().await.stdout, "");
 }
 
 #[tokio::test]

@@ -127,3 +127,11 @@ async fn the_admission_of_peers() {
     assert_eq!(error.kind(), rendezvous::ErrorKind::Link);
     assert_says(error, PANICKED);
 }
+
+#[tokio::test]
+async fn a_jobs_task() {
+    let coordinator = serve(store::Server::builder()).await;
+    let builder = rendezvous::Job::builder("job", 2..=2).on_progress(|_| panic!("injected"));
+    let mut job = builder.join(coordinator.local_addr()).unwrap();
+    assert_says(soon(job.next_round()).await.unwrap_err(), PANICKED);
+}

@@ -119,8 +119,10 @@ fn nodes(job: &Job) -> Markup {
             job.nodes.iter().map(|node| (node.rank, &node.host, node.pid, node.state)).collect()
         }
     };
-    let (total, spares) =
-        (rows.len() + job.unlisted_nodes, rows.iter().filter(|row| row.3 == "spare").count());
+    let (total, spares) = (
+        rows.len() + job.unlisted_nodes,
+        rows.iter().filter(|row| row.3 == NodeState::Spare).count(),
+    );
     html! {
         @if total > 0 {
             details open[total <= NODES_UNFOLDED] {

@@ -148,7 +148,6 @@ impl Processes {
         if is_over {
             self.stop = None;
             self.attached.take().map(terminal::take_back);
-            self.watchdog.disarm();
         }
         is_over
     }

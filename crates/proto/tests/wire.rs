@@ -15,7 +15,7 @@ fn hex(text: &str) -> Vec<u8> {
 #[test]
 fn the_relay_refuses_what_is_out_of_turn_out_of_range_or_too_large() {
     let open = "87 0400000000000000 00 016a 01";
-    let rank_1_of_1 = "87 0e00000000000000 02 00 01 000001 010101 00000000 00";
+    let rank_1_of_1 = "87 0f00000000000000 02 00 01 000001 010101 00000000 0000";
     let large = format!("87 f203000000000000 00 ee07 {} 00", "6a".repeat(1006));
     for calls in ["87 0100000000000000 03", &open.repeat(2), &format!("{open} {rank_1_of_1}")] {
         let mut client = Client::new(None);

@@ -63,7 +63,7 @@ impl Watchdog {
         self.sender.send(Record::Arm { epoch: self.epoch, stop_at, kill_at });
     }
 
-    pub(super) fn disarm(&mut self) {
+    pub(crate) fn disarm(&mut self) {
         self.epoch += 1;
         self.sender.send(Record::Arm { epoch: self.epoch, stop_at: None, kill_at: None });
     }

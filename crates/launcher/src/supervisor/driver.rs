@@ -176,6 +176,7 @@ impl<'a> Driver<'a> {
                 self.processes.watchdog.arm(stop_at, kill_at);
                 self.check_watchdog();
             }
+            (Action::DisarmWatchdog, ..) => self.processes.watchdog.disarm(),
             (Action::Stop { signal, except }, ..) => {
                 tracing::debug!(parent: &self.span, %signal, "stopping the workers");
                 self.processes.stop(signal, &except);

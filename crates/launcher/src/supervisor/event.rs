@@ -135,6 +135,7 @@ pub(crate) enum Action {
         stop_at: Option<Instant>,
         kill_at: Instant,
     },
+    DisarmWatchdog,
     /// Send `signal` to every process of the round, apart from the groups of these workers.
     Stop {
         signal: Signal,

@@ -103,6 +103,7 @@ impl Workers {
             context.say(Notice::UnkillableGone);
         }
         self.stage = Stage::Gone;
+        context.act(Action::DisarmWatchdog);
     }
 
     /// One at a time, so that a signal or the round's end can come between any two.
@@ -190,7 +191,7 @@ impl Workers {
     }
 
     fn arm_watchdog(&self, context: &mut Context) {
-        let Some(lease) = self.lease else { return };
+        let Some(lease) = self.lease.filter(|_| !matches!(self.stage, Stage::Gone)) else { return };
         // A second SIGTERM could interrupt the handler of the first.
         let stop_at = self.are_running().then(|| lease.watchdog_stop_at());
         context.act(Action::ArmWatchdog { stop_at, kill_at: lease.kill_at() });

@@ -176,31 +176,29 @@ fn recovers(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
             && cluster.alive().iter().all(is_known)
             && cluster.running().is_some_and(|store| store.round.size == most)
     };
-    let mut run = |cluster: &mut Cluster, limit: Duration| {
-        let end = cluster.now + limit;
-        while cluster.now < end {
-            while cluster.alive().len() < cluster.count.min {
-                add_node(cluster, states_ranks, dice);
-            }
-            // A round in which a node has finished does not grow, so it is brought to an end.
-            if cluster.running().is_some_and(|store| !store.succeeded_ranks.is_empty()) {
-                cluster.alive().into_iter().for_each(|host| cluster.fail(host));
-            }
-            cluster.tick();
-            // A round may be about to end for something that is still on its way.
-            if is_whole(cluster) && cluster.run_until(SILENCE, |c| !is_whole(c)).is_none() {
-                return true;
-            }
+    let (start, limit) = (cluster.now, 3 * (SILENCE + cluster.grace + SETTLE));
+    let mut end = start + limit;
+    while cluster.now < end {
+        while cluster.alive().len() < cluster.count.min {
+            add_node(cluster, states_ranks, dice);
         }
-        false
-    };
-    let limit = 3 * (SILENCE + cluster.grace + SETTLE);
-    // With no member of the newest round left, or none that knows whether it has succeeded, the
-    // run's nodes fail at their timeout. Newcomers then start another run.
-    let has_recovered =
-        run(cluster, limit) || (is_stranded(cluster) && run(cluster, TIMEOUT + limit));
+        // A round in which a node has finished does not grow, so it is brought to an end.
+        if cluster.running().is_some_and(|store| !store.succeeded_ranks.is_empty()) {
+            cluster.alive().into_iter().for_each(|host| cluster.fail(host));
+        }
+        cluster.tick();
+        // A round may be about to end for something that is still on its way.
+        if is_whole(cluster) && cluster.run_until(SILENCE, |c| !is_whole(c)).is_none() {
+            return;
+        }
+        // With no member of the newest round left, or none that knows whether it has succeeded, the
+        // run's nodes fail at their timeout. Newcomers then start another run.
+        if cluster.now > start + limit / 2 && is_stranded(cluster) {
+            end = start + TIMEOUT + 2 * limit;
+        }
+    }
     let states: Vec<_> = cluster.hosts.iter().map(|host| &host.state).collect();
-    assert!(has_recovered, "no round has formed in time: {states:?}, {:?}", rosters(cluster));
+    panic!("no round has formed in time: {states:?}, {:?}", rosters(cluster));
 }
 
 fn rosters(cluster: &Cluster) -> Vec<String> {

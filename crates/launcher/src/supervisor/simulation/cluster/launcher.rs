@@ -170,7 +170,7 @@ impl Cluster {
             }
         }
         if launcher.is_stopping && launcher.workers.iter().all(|worker| worker.is_reaped) {
-            (launcher.is_stopping, launcher.watchdog) = (false, [None; 2]);
+            launcher.is_stopping = false;
             launcher.events.push(Event::ProcessesGone);
         }
         if launcher.is_flushing && !launcher.is_output_stuck {
@@ -226,6 +226,7 @@ impl Cluster {
             Action::Propose(ending) => node.propose(ending),
             Action::Lapse => node.lapse(now),
             Action::Ready => {
+                assert_eq!(host.launcher.watchdog, [None; 2], "it would end the next round");
                 node.ready(now);
                 if let State::Stopping = host.state {
                     host.state = State::Waiting;
@@ -276,6 +277,7 @@ impl Cluster {
                 }
                 self.check_start(id, round, rank);
             }
+            Action::DisarmWatchdog => launcher.watchdog = [None; 2],
             Action::ArmWatchdog { stop_at, kill_at } => {
                 launcher.watchdog = [stop_at, Some(kill_at)]
             }
