@@ -61,7 +61,7 @@ class Client:
         return bytes(replies[: -len(SYNC)])
 
 
-def post_board(
+def post_workers(
     port: int,
     job: str,
     nodes: list[tuple[str, int]],
@@ -69,7 +69,7 @@ def post_board(
     missing: list[tuple[int, int]],
     report: list[str],
 ) -> socket.socket:
-    """Plays the lead of a job too large to run, whose board is shown while the socket is open."""
+    """Plays the lead of a job too large to run, whose status is shown while the socket is open."""
 
     def number(value: int) -> bytes:
         return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + number(value >> 7)
@@ -80,12 +80,12 @@ def post_board(
     def items(encoded: list[bytes]) -> bytes:
         return number(len(encoded)) + b"".join(encoded)
 
-    board = number(0) + items([text(host) + number(4242) + number(workers) for host, workers in nodes])
+    status = number(0) + items([text(host) + number(4242) + number(workers) for host, workers in nodes])
     for ranges in (waiting, missing, [], [], []):
-        board += items([number(first) + number(last) for first, last in ranges])
-    board += items([text(line) for line in report]) + items([])
+        status += items([number(first) + number(last) for first, last in ranges])
+    status += items([text(line) for line in report]) + items([])
     connection = socket.create_connection(("127.0.0.1", port))
     connection.sendall(
-        b"\0\xce\xf7\x85\x3c\x80\3\0\0\0" + request(135, b"\0" + text(job) + b"\0") + request(135, b"\2" + board)
+        b"\0\xce\xf7\x85\x3c\x80\3\0\0\0" + request(135, b"\0" + text(job) + b"\0") + request(135, b"\2" + status)
     )
     return connection

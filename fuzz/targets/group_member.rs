@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::group::member::{MemberEvent, Member};
+use musterpoint_proto::group::member::{Member, MemberEvent};
 use musterpoint_proto::group::message::{Collective, Join, MAX_GROUP_SIZE};
 use musterpoint_proto::wire::Limits;
 use musterpoint_proto::wire::Process;

@@ -3,17 +3,18 @@
 //! Any bytes, however they are split, give the replies that a plain parser finds in them.
 
 use musterpoint_proto::kv::reply::{Decoder, Shape, Values};
+use musterpoint_proto::wire::Refusal;
 use musterpoint_util::RecvBuffer;
 
 const MAX_LEN: usize = 1 << 12;
 
-/// Takes one reply off `input`, and gives its body or its code of refusal.
-fn parse(input: &mut &[u8], shape: Shape) -> Option<Result<Vec<u8>, u8>> {
+/// Takes one reply off `input`, and gives its body or its refusal.
+fn parse(input: &mut &[u8], shape: Shape) -> Option<Result<Vec<u8>, Refusal>> {
     let number =
         |input: &mut &[u8]| Some(u64::from_le_bytes(*input.split_off(..8)?.first_chunk()?));
     match shape.verdict.then(|| input.split_off_first()) {
         None | Some(Some(0)) => {}
-        Some(Some(2)) => return input.split_off_first().map(|&code| Err(code)),
+        Some(Some(2)) => return Refusal::try_from(*input.split_off_first()?).ok().map(Err),
         Some(_) => return None,
     }
     let body = *input;
@@ -39,7 +40,7 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 6], u8, &[u8])| {
     });
     let mut rest = bytes;
     let expected = shapes.iter().map_while(|&shape| parse(&mut rest, shape));
-    let expected: Vec<_> = expected.map(|reply| reply.map_err(Into::into)).collect();
+    let expected: Vec<_> = expected.collect();
 
     let (mut decoder, mut buffer, mut replies) =
         (Decoder::new(MAX_LEN), RecvBuffer::default(), vec![]);

@@ -9,7 +9,7 @@ mod simulation {
     pub mod network;
 }
 
-use musterpoint_proto::server::{Budget, Config, Survey};
+use musterpoint_proto::server::{Budget, Config, StatusScan};
 use musterpoint_proto::wire::Departure;
 use musterpoint_proto::wire::Limits;
 use simulation::network::Speaks;
@@ -31,11 +31,11 @@ libfuzzer_sys::fuzz_target!(|input: (bool, u8, &[u8])| {
             replies.extend(network.ask(peer, piece));
             assert!(network.totals().memory_bytes <= MAX_MEMORY + SLACK);
         }
-        let status = network.survey(&mut Survey::local());
+        let status = network.scan(&mut StatusScan::local());
 
         network.close(peer, Departure::Disconnected, Budget::SMALL);
         network.settle();
-        let left = network.survey(&mut Survey::local());
+        let left = network.scan(&mut StatusScan::local());
         assert!(left.waits.is_empty() && left.groups.is_empty() && left.totals.clients == 0);
         assert_eq!(left.totals.memory_bytes > 0, left.totals.keys + left.totals.queues > 0);
         (replies, status, network.peers[peer].close_reason)

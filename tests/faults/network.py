@@ -43,6 +43,11 @@ class Host:
             self.run(f"nft add chain inet faults {hook} {{ type filter hook {hook} priority 0 ; }}")
             self.run(f"nft add rule inet faults {hook} {match} counter drop")
 
+    def cut_off(self) -> None:
+        """From every other host, but not from itself."""
+        self.drop("iifname eth0", ("input",))
+        self.drop("oifname eth0", ("postrouting",))
+
     def heal(self) -> None:
         self.run("nft flush ruleset")
 

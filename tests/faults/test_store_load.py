@@ -29,15 +29,13 @@ from wire import (
     request,
 )
 
-pytestmark = pytest.mark.measurement
-
 MIB = 1 << 20
 FULL = b"\x02\x01"
 
 
 @contextmanager
 def store(max_mib):
-    command = [os.environ["MUSTERPOINT_OPTIMISED"], "serve", "--listen", "127.0.0.1:0", "--max-memory", f"{max_mib}MiB"]
+    command = [os.environ.get("MUSTERPOINT_OPTIMISED", "musterpoint"), "serve", "--listen", "127.0.0.1:0", "--max-memory", f"{max_mib}MiB"]
     with running("prlimit", f"--as={1 << 30}", *command) as server:
         server.port = port_of(server)
         server.idle_mib = resident_mib(server)
@@ -182,23 +180,33 @@ LOADS = {
 
 
 @pytest.mark.parametrize("load", LOADS, ids=lambda load: load.__name__)
-def test_a_bystander_is_served_and_memory_is_bounded(load):
-    limit, waits = LOADS[load], []
+def test_memory_is_bounded(load):
+    with store(limit := LOADS[load]) as server:
+        connections = load(server)
+        peak = resident_mib(server, "VmHWM") - server.idle_mib
+    print(f"\n{load.__name__}: limit {limit} MiB, peak {peak:.0f} MiB")
+    # The bound of docs/limits.md, without its allowance for one request where none is that long.
+    assert peak < 1.5 * limit + connections + 64 * (load is longest_requests)
+
+
+@pytest.mark.measurement
+@pytest.mark.parametrize("load", LOADS, ids=lambda load: load.__name__)
+def test_a_bystander_is_served(load):
+    waits, script = [], Path(__file__).with_name("bystander.py")
     # The machine itself can hold a process up, but not every time.
     while len(waits) < 3 and min(waits, default=50) >= 50:
-        with store(limit) as server:
-            script = Path(__file__).with_name("bystander.py")
-            with running(sys.executable, script, server.port, PYTHONPATH=script.parents[1]) as bystander:
-                assert bystander.stdout.readline() == "pinging\n"
-                connections = load(server)
-                waits.append(float(finish(bystander)))
-            peak = resident_mib(server, "VmHWM") - server.idle_mib
-            print(f"\n{load.__name__}: limit {limit} MiB, peak {peak:.0f} MiB, longest PING {waits[-1]:.1f} ms")
-            # The bound of docs/limits.md, without its allowance for one request where none is that long.
-            assert peak < 1.5 * limit + connections + 64 * (load is longest_requests)
+        with (
+            store(LOADS[load]) as server,
+            running(sys.executable, script, server.port, PYTHONPATH=script.parents[1]) as bystander,
+        ):
+            assert bystander.stdout.readline() == "pinging\n"
+            load(server)
+            waits.append(float(finish(bystander)))
+        print(f"\n{load.__name__}: longest PING {waits[-1]:.1f} ms")
     assert min(waits) < 50
 
 
+@pytest.mark.measurement
 def test_the_cost_of_a_get_has_no_cliff():
     def cost_of_a_byte(server, client, size):
         count = min(2000, 64 * MIB // size)
@@ -248,6 +256,7 @@ def mass_timeout(size):
         return cost(roll_call, give_up), gets
 
 
+@pytest.mark.measurement
 def test_a_mass_timeout_costs_little_beyond_the_bytes_of_its_answers():
     ratios = []
     while len(ratios) < 3 and min(ratios, default=3) >= 3:

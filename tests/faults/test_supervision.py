@@ -68,7 +68,7 @@ def is_gone(pid):
 def test_the_workers_of_a_lost_launcher_are_dead_before_the_next_round(hosts, node, fault, lost):
     script = WRITER.replace("trap", f"test $RANK = {lost} && trap")
     nodes, _ = pair(node, "--nodes 1:2 --silence 2s --restarts 1", script)
-    nodes[lost].send_signal(signal.SIGSTOP) if fault == "frozen" else hosts[lost].drop()
+    nodes[lost].send_signal(signal.SIGSTOP) if fault == "frozen" else hosts[lost].cut_off()
     line_with(nodes[1 - lost], "round 1")
     eventually(lambda: Path("writes").read_text().count("1") > 20)
     writes = Path("writes").read_text().split()
@@ -91,7 +91,7 @@ def test_a_lead_that_finishes_while_it_is_cut_off_does_not_succeed_beside_the_ne
     eventually(lambda: is_gone(workers[1]))
     # The lead hears of it before the cut, unless the machine is slow, which only makes this easier.
     time.sleep(0.3)
-    hosts[0].drop()
+    hosts[0].cut_off()
     end(0, 0, 0)
     eventually(lambda: is_gone(workers[0]))
     line_with(other, "round 1")
@@ -128,7 +128,7 @@ def test_a_job_starts_again_after_every_host_has_lost_its_link_and_its_launcher(
     options = "--nodes 2 --silence 1s"
     nodes, _ = pair(node, options, OBEDIENT)
     for host in hosts[:2]:
-        host.drop()
+        host.cut_off()
     for launcher in nodes:
         launcher.kill()
     eventually(lambda: "out of touch" in hosts[2].run("musterpoint status --store 127.0.0.1:29400"))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from programs import eventually, port_of, run, running
 from selenium import webdriver
-from wire import post_board
+from wire import post_workers
 
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run
     --disable-background-networking --disable-component-update --disable-sync"""
@@ -110,7 +110,7 @@ def test_ten_thousand_ranks_are_a_small_page_that_keeps_its_folds(site):
     nodes = [(f"gpu-{node:04}", 8) for node in range(1250)]
     missing = [(17, 17), (4096, 4159), (9001, 9001)]
     waiting = [(0, 16), (18, 4095), (4160, 9000), (9002, 9999)]
-    with post_board(site.port, "large", nodes, waiting, missing, ["missing 17, 4096-4159, 9001 of 10000"]):
+    with post_workers(site.port, "large", nodes, waiting, missing, ["missing 17, 4096-4159, 9001 of 10000"]):
         eventually(lambda: "10000 ranks" in run("musterpoint", "status", "--store", f"127.0.0.1:{site.port}"))
         site.browser.get(site.url)
         assert "66 missing: ranks 17, 4096-4159, 9001" in site.text()

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
+use futures::FutureExt;
 use futures::future::join_all;
 use macro_rules_attribute::apply;
 use musterpoint::Security;
@@ -251,12 +252,12 @@ async fn impossible_settings_and_a_full_coordinator_are_refused_at_once() {
 #[tokio::test]
 async fn a_barrier_that_is_polled_once_and_left_does_not_stop_the_heartbeats() {
     let coordinator = serve(Server::builder()).await;
-    let mut jobs = start(2, &node(2..=2).silence(ms(500)), coordinator.local_addr());
+    let mut jobs = start(2, &node(2..=2).silence_timeout(ms(500)), coordinator.local_addr());
     let mut rounds = next_rounds(&mut jobs).await;
     let ended = rounds[0].ended();
     let [first, second] = &mut rounds[..] else { unreachable!() };
     let mut barrier = Box::pin(second.group().barrier());
-    assert!(futures::poll!(&mut barrier).is_pending());
+    assert!((&mut barrier).now_or_never().is_none());
     pending_after(ended, tokio::time::sleep(ms(1500))).await;
     soon(first.group().barrier()).await.unwrap();
     soon(barrier).await.unwrap();

@@ -33,8 +33,8 @@ pub(crate) const OUTPUT: usize = 1;
 pub(crate) enum Hold {
     /// Its last request is running in the background.
     LongRequest,
-    /// It has asked for the status, and the survey with this number will answer.
-    Survey(u32),
+    /// It has asked for the status, and the scan with this number will answer.
+    StatusScan(u32),
 }
 
 #[derive(Debug)]
@@ -121,7 +121,7 @@ impl Connection {
 #[derive(Debug, Default)]
 pub(crate) struct Connections {
     all: Slab<Connection>,
-    pub(crate) events: VecDeque<Event>,
+    pub(crate) events: VecDeque<StoreAction>,
 }
 
 impl Connections {
@@ -158,7 +158,7 @@ impl Connections {
     #[inline]
     pub(crate) fn wake(&mut self, id: ConnectionId) {
         if !std::mem::replace(&mut self[id].is_woken, true) {
-            self.events.push_back(Event::Wake(id));
+            self.events.push_back(StoreAction::Wake(id));
         }
     }
 
@@ -174,7 +174,7 @@ impl Connections {
         let is_first = connection.notices.is_empty();
         connection.answer_wait(tag, WaitOutcome::Released);
         if is_first && !connection.is_woken {
-            self.events.push_back(Event::Released(id));
+            self.events.push_back(StoreAction::Released(id));
         }
     }
 
@@ -202,7 +202,7 @@ impl IndexMut<ConnectionId> for Connections {
 
 /// What a driver has to do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Event {
+pub enum StoreAction {
     /// Give this connection a turn, unless it has been closed since.
     Wake(ConnectionId),
     /// A wait of this connection has ended. Call [`Store::send_releases`].

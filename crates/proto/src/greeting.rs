@@ -9,6 +9,9 @@ use crate::wire::{
     DISCOVERY_KEY, Limits, NO, ProtocolViolation, VALIDATE, VERSION, YES, op, put_field,
 };
 
+/// A fatal `protocol_version` alert, from which PyTorch's client concludes that TLS is off.
+const NO_TLS_ALERT: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 0x46];
+
 /// What a client has learnt about its server.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Dialect {
@@ -181,7 +184,7 @@ impl<'a> Opening<'a> {
             _ if received.starts_with(&VALIDATE) => Self::Validated(&received[VALIDATE.len()..]),
             _ if VALIDATE.starts_with(received) => Self::Incomplete,
             [tls::HANDSHAKE, ..] => {
-                refused(&tls::NOT_SPOKEN, "the client uses TLS, and this server does not".into())
+                refused(&NO_TLS_ALERT, "the client uses TLS, and this server does not".into())
             }
             // Those versions start with a request: a low opcode, and a small 64-bit length.
             [0..=11, _, _, 0, 0, 0, 0, 0, 0, ..] => refused(

@@ -1,7 +1,7 @@
 //! Everything that the server knows, and what each request does to it.
 //!
 //! A driver gives each connection turns with [`Store::handle_input`], writes the [`Output`], and
-//! acts on the [`Event`]s. No call does more work than its [`Budget`] allows. What does not fit is
+//! acts on the [`StoreAction`]s. No call does more work than its [`Budget`] allows. What does not fit is
 //! left for [`Store::run_background`].
 
 mod background;
@@ -23,12 +23,12 @@ use self::background::Blocked;
 use self::intake::Intake;
 use self::list_request::LongRequest;
 use self::liveness::Liveness;
-pub use self::status_scan::Survey;
+pub use self::status_scan::StatusScan;
 use self::status_scan::SurveyQueue;
 pub use self::turn::{Stop, Turn};
 use crate::connection::outgoing::Outgoing;
 pub use crate::connection::output::Output;
-pub use crate::connection::{CloseReason, Event};
+pub use crate::connection::{CloseReason, StoreAction};
 use crate::connection::{Connection, Connections, MAX_UNREAD_NOTICES, OUTPUT};
 use crate::greeting::OpenFileLimit;
 use crate::group::table::GroupTable;
@@ -100,7 +100,7 @@ pub struct Store {
     blocked: Blocked,
     /// Closed connections that still have waits to be cancelled.
     closing: VecDeque<ConnectionId>,
-    surveys: SurveyQueue,
+    scans: SurveyQueue,
     clients: usize,
     waiting_clients: usize,
     /// When the store is to reset, unless a client comes first.
@@ -136,7 +136,7 @@ impl Store {
             long_request: None,
             blocked: Blocked::default(),
             closing: VecDeque::new(),
-            surveys: SurveyQueue::default(),
+            scans: SurveyQueue::default(),
             clients: 0,
             waiting_clients: 0,
             reset_at: None,
@@ -224,7 +224,7 @@ impl Store {
 
     /// The next thing for the driver to do.
     #[inline]
-    pub fn poll_output(&mut self) -> Option<Event> {
+    pub fn poll_output(&mut self) -> Option<StoreAction> {
         self.connections.events.pop_front()
     }
 

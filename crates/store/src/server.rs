@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use musterpoint_acceptor::{Acceptor, ToEndpoint};
-use musterpoint_proto::server::{Budget, Survey};
+use musterpoint_proto::server::{Budget, StatusScan};
 use tokio::sync::oneshot;
 
 pub use self::builder::ServerBuilder;
@@ -89,15 +89,12 @@ impl Server {
     /// With very many waits this keeps the calling thread busy for a while.
     /// [`ClientBuilder::status`](crate::ClientBuilder::status) does not.
     pub fn status(&self) -> Status {
-        let (mut survey, now) = (Survey::local(), Instant::now());
+        let (mut scan, now) = (StatusScan::local(), Instant::now());
         let mut status = self.shared.lock().store.empty_status(now);
         // The lock is let go between the steps, so that other threads go on serving.
-        while !self.shared.lock().store.run_survey(
-            &mut survey,
-            &mut status,
-            &mut { Budget::FULL },
-            now,
-        ) {}
+        while !self.shared.lock().store.run_scan(&mut scan, &mut status, &mut { Budget::FULL }, now)
+        {
+        }
         status
     }
 

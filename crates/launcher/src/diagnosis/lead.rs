@@ -97,10 +97,10 @@ impl Lead {
         let round = &mut self.round;
         match (message, &mut self.stage) {
             _ if node >= round.size => return,
-            (FromNode::Hello(hello), Stage::Greeting { hellos, .. }) => {
-                if hello.workers > 0 && hello.process.host.len() <= MAX_TEXT_LEN {
-                    hellos.insert(node, hello);
-                }
+            (FromNode::Hello(hello), Stage::Greeting { hellos, .. })
+                if hello.workers > 0 && hello.process.host.len() <= MAX_TEXT_LEN =>
+            {
+                hellos.insert(node, hello);
             }
             (FromNode::Finished, _) => _ = round.finished.insert(node),
             (FromNode::Failed, _) => _ = round.failed.get_or_insert(node),

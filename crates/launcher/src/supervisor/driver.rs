@@ -28,7 +28,7 @@ use tracing::Span;
 
 use self::coordinator_relay::CoordinatorRelay;
 use self::round_relay::RoundRelay;
-use self::starter::{Progress, Starter};
+use self::starter::{Starter, Step};
 use super::{Action, Event, Fault, JobEnd, MIN_WAIT, Notice, Request, Supervisor};
 use crate::diagnosis::collect::recorded_exception;
 use crate::output::logs::{self, Logs};
@@ -99,7 +99,7 @@ impl<'a> Driver<'a> {
                 request = poll_fn(|cx| self.signals.poll_next(cx)) => self.events.push_back(Event::Signal(request)),
                 Some(update) = OptionFuture::from(self.job.as_mut().map(NodeHandle::next)) => self.take_update(update),
                 () = poll_fn(|cx| timer.poll_at(cx, deadline)) => self.supervisor.handle_timeout(Instant::now()),
-                progress = self.starter.next() => self.take_progress(progress).await,
+                step = self.starter.next() => self.take_step(step).await,
                 _ = child_changed.recv() => self.reap().await,
                 _ = sweeps.tick(), if self.processes.is_stopping() => self.reap().await,
                 Some(event) = self.answers.next() => self.events.push_back(event),
@@ -252,9 +252,9 @@ impl<'a> Driver<'a> {
         self.events.push_back(event);
     }
 
-    async fn take_progress(&mut self, progress: Progress) {
+    async fn take_step(&mut self, step: Step) {
         let (processes, output) = (&mut self.processes, &mut self.output);
-        self.events.extend(self.span.in_scope(|| self.starter.take(progress, processes, output)));
+        self.events.extend(self.span.in_scope(|| self.starter.take(step, processes, output)));
         // Its children may have changed while they could not be told apart from the new one.
         self.reap().await;
     }

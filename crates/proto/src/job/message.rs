@@ -34,7 +34,7 @@ pub enum JobCall {
     /// All that a coordinator has to know of this node. It is sent again when that changes.
     Announce(Box<Announcement>),
     /// The node is going for good.
-    Leave(NodeReport),
+    Leave(Box<NodeReport>),
     /// The answer to [`JobNotice::Lead`]: where the next round's store listens.
     Hosting {
         /// An endpoint, as text.

@@ -342,7 +342,7 @@ impl Node {
     /// Tells the coordinator that this node is going. Nothing follows.
     pub fn leave(&mut self, now: Instant) {
         self.come_back();
-        self.send(JobCall::Leave(self.report(now)));
+        self.send(JobCall::Leave(Box::new(self.report(now))));
         self.is_over = true;
     }
 

@@ -83,7 +83,11 @@ impl Decoder {
         let body = match (shape.verdict, input.unread()) {
             (false, body) | (true, [YES, body @ ..]) => body,
             (true, [] | [REFUSED]) => return Ok(None),
-            (true, [REFUSED, ..]) => return Ok(Some(Err(input.lend(0..2)[1].try_into()?))),
+            (true, &[REFUSED, code, ..]) => {
+                let refusal = code.try_into()?;
+                input.lend(0..2);
+                return Ok(Some(Err(refusal)));
+            }
             (true, &[other, ..]) => return Err(ProtocolViolation::ReplyCode(other)),
         };
         let Some(len) = self.measure(body, shape)? else { return Ok(None) };

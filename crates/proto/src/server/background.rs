@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Store;
-use crate::connection::{CloseReason, Event};
+use crate::connection::{CloseReason, StoreAction};
 use crate::job::Coordinator;
 use crate::kv::reply_cache::ReplyCache;
 use crate::memory::arena::Arena;
@@ -88,7 +88,7 @@ impl Store {
         if !self.has_unfinished_work() && self.reset_at.take_if(|at| now >= *at).is_some() {
             self.keyspace.clear(&self.pool);
             (self.reply_cache, self.jobs) = (ReplyCache::default(), Coordinator::default());
-            self.connections.events.push_back(Event::Reset);
+            self.connections.events.push_back(StoreAction::Reset);
         }
         if self.pool_expiry.take_if(|at| now >= *at).is_some() {
             self.is_draining_pool = self.pool.bytes() > 0;

@@ -141,7 +141,7 @@ impl Store {
             Request::Hello { version } => self.hello(id, version, ex.out)?,
             Request::Status => {
                 require_hello(op::STATUS)?;
-                self.request_survey(id);
+                self.request_scan(id);
             }
             Request::Group { call } => {
                 require_hello(op::GROUP)?;

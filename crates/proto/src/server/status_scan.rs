@@ -27,7 +27,7 @@ const ITEM_LEN: usize = 160;
 /// The work of escaping and then encoding one byte of a peer's text.
 const PER_SHOWN_BYTE: usize = 10;
 
-/// The connections that have asked for the status since the last survey began.
+/// The connections that have asked for the status since the last scan began.
 #[derive(Debug, Default)]
 pub(super) struct SurveyQueue {
     number: u32,
@@ -36,7 +36,7 @@ pub(super) struct SurveyQueue {
 
 /// A pass over the jobs, the groups and the waits. They may change between its steps.
 #[derive(Debug)]
-pub struct Survey {
+pub struct StatusScan {
     number: u32,
     requesters: Vec<ConnectionId>,
     /// Where the jobs that are still to be described begin, unless there are none.
@@ -48,8 +48,8 @@ pub struct Survey {
     room: usize,
 }
 
-impl Survey {
-    /// A survey that no connection waits for.
+impl StatusScan {
+    /// A scan that no connection waits for.
     pub fn local() -> Self {
         Self::new(SurveyQueue::default(), MAX_REPORT_LEN)
     }
@@ -98,7 +98,7 @@ impl Store {
         }
     }
 
-    /// A status with the totals alone, for [`run_survey`](Self::run_survey) to fill.
+    /// A status with the totals alone, for [`run_scan`](Self::run_scan) to fill.
     pub fn empty_status(&self, now: Instant) -> Status {
         Status {
             totals: self.totals(now),
@@ -109,79 +109,79 @@ impl Store {
         }
     }
 
-    /// Whether a connection waits for a survey that has not begun.
+    /// Whether a connection waits for a scan that has not begun.
     #[inline]
-    pub fn wants_survey(&self) -> bool {
-        !self.surveys.requesters.is_empty()
+    pub fn wants_scan(&self) -> bool {
+        !self.scans.requesters.is_empty()
     }
 
-    /// Begins one survey for all connections that have asked for the status.
-    pub fn begin_survey(&mut self) -> Survey {
-        let next = SurveyQueue { number: self.surveys.number.wrapping_add(1), requesters: vec![] };
+    /// Begins one scan for all connections that have asked for the status.
+    pub fn begin_scan(&mut self) -> StatusScan {
+        let next = SurveyQueue { number: self.scans.number.wrapping_add(1), requesters: vec![] };
         let room = self.room_for_shared_reply().clamp(MIN_REPORT_LEN, MAX_REPORT_LEN);
-        Survey::new(std::mem::replace(&mut self.surveys, next), room)
+        StatusScan::new(std::mem::replace(&mut self.scans, next), room)
     }
 
-    /// Adds further jobs, groups and waits to `status`, and gives whether the survey is complete.
-    pub fn run_survey(
+    /// Adds further jobs, groups and waits to `status`, and gives whether the scan is complete.
+    pub fn run_scan(
         &self,
-        survey: &mut Survey,
+        scan: &mut StatusScan,
         status: &mut Status,
         budget: &mut Budget,
         now: Instant,
     ) -> bool {
-        while survey.room > 0 && survey.listed_waits < WAITS_SHOWN {
+        while scan.room > 0 && scan.listed_waits < WAITS_SHOWN {
             if budget.is_spent() {
                 return false;
             }
             budget.spend(PER_ENTRY);
-            if let Some(after) = survey.next_job.take() {
+            if let Some(after) = scan.next_job.take() {
                 if let Some((name, job)) =
                     self.describe_job(after.as_ref().map(|name| &**name), now)
                 {
-                    survey.next_job = Some(Bound::Excluded(name));
-                    status.jobs.extend(survey.admit(job.text_len(), budget).then_some(job));
+                    scan.next_job = Some(Bound::Excluded(name));
+                    status.jobs.extend(scan.admit(job.text_len(), budget).then_some(job));
                 }
-            } else if survey.next_group < self.groups.slots() {
-                let group = self.groups.describe(survey.next_group, budget, now);
-                survey.next_group += 1;
+            } else if scan.next_group < self.groups.slots() {
+                let group = self.groups.describe(scan.next_group, budget, now);
+                scan.next_group += 1;
                 status.groups.extend(group.filter(|group| {
                     let ranks = [&group.present, &group.missing, &group.left];
                     let ranges: usize = ranks.iter().map(|ranks| ranks.range_count()).sum();
-                    survey.admit(group.name.len() + 9 * ranges, budget)
+                    scan.admit(group.name.len() + 9 * ranges, budget)
                 }));
-            } else if survey.next_wait < self.waits.slots() {
-                let wait = self.waits.get(survey.next_wait);
-                survey.next_wait += 1;
+            } else if scan.next_wait < self.waits.slots() {
+                let wait = self.waits.get(scan.next_wait);
+                scan.next_wait += 1;
                 if let Some(wait) = wait.and_then(|wait| self.describe_wait(wait, budget, now))
-                    && survey.admit(wait.keys.iter().map(|key| key.len() + 2).sum(), budget)
+                    && scan.admit(wait.keys.iter().map(|key| key.len() + 2).sum(), budget)
                 {
-                    survey.listed_waits += 1;
+                    scan.listed_waits += 1;
                     status.waits.push(wait);
                 }
             } else {
                 return true;
             }
         }
-        status.unlisted_waits = self.waits.pending().saturating_sub(survey.listed_waits);
+        status.unlisted_waits = self.waits.pending().saturating_sub(scan.listed_waits);
         true
     }
 
-    /// Sends the encoded status to the connections that `survey` was begun for.
-    pub fn finish_survey(&mut self, survey: Survey, report: Vec<u8>) {
+    /// Sends the encoded status to the connections that `scan` was begun for.
+    pub fn finish_scan(&mut self, scan: StatusScan, report: Vec<u8>) {
         let report = self.shared_replies.share(report);
-        for id in survey.requesters {
+        for id in scan.requesters {
             let hold = self.connections.get_mut(id).map(|connection| &mut connection.hold);
-            if let Some(hold) = hold.filter(|hold| **hold == Some(Hold::Survey(survey.number))) {
+            if let Some(hold) = hold.filter(|hold| **hold == Some(Hold::StatusScan(scan.number))) {
                 *hold = None;
                 self.connections.send(id, Outgoing::Field(&[], report.clone()));
             }
         }
     }
 
-    pub(super) fn request_survey(&mut self, id: ConnectionId) {
-        self.connections[id].hold = Some(Hold::Survey(self.surveys.number));
-        self.surveys.requesters.push(id);
+    pub(super) fn request_scan(&mut self, id: ConnectionId) {
+        self.connections[id].hold = Some(Hold::StatusScan(self.scans.number));
+        self.scans.requesters.push(id);
     }
 
     /// The first job from `start` on that either the coordinator or the relay knows.

@@ -65,7 +65,7 @@ pub enum Stop {
     Again,
     /// Give it a turn with a full budget, after the others have had theirs.
     OutOfBudget,
-    /// Read nothing until it is [woken](super::Event::Wake).
+    /// Read nothing until it is [woken](super::StoreAction::Wake).
     Blocked,
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use musterpoint_proto::group::member::MemberEvent;
 use musterpoint_proto::group::message::*;
 use musterpoint_proto::job::message::{Ending, RoundCall, RoundNotice};
-use musterpoint_proto::server::{Budget, Survey};
+use musterpoint_proto::server::{Budget, StatusScan};
 use musterpoint_proto::wire::Fields;
 
 use crate::members::{Driver, join_message};
@@ -261,21 +261,21 @@ fn members_without_a_rank_are_counted_in_the_lowest_free_seats() {
     for rank in [Some(1), Some(2), Some(6), None, None, None, None] {
         enter(&mut network, join_message(9, rank, b""));
     }
-    let roll = |network: &mut Network| match &call(network, 0, GroupCall::AskAttendance)[..] {
+    let attendance = |network: &mut Network| match &call(network, 0, GroupCall::AskAttendance)[..] {
         [GroupNotice::Attendance(attendance)] => {
             format!("{} here, {attendance}", attendance.present())
         }
         other => panic!("{other:?}"),
     };
-    assert_eq!(roll(&mut network), "7 here, missing 7-8 of 9");
+    assert_eq!(attendance(&mut network), "7 here, missing 7-8 of 9");
     [2, 3, 4].into_iter().for_each(|peer| _ = call(&mut network, peer, GroupCall::Leave));
-    assert_eq!(roll(&mut network), "4 here, missing 7-8 of 9; came and left: 4-6");
+    assert_eq!(attendance(&mut network), "4 here, missing 7-8 of 9; came and left: 4-6");
     enter(&mut network, join_message(9, None, b""));
     enter(&mut network, join_message(9, Some(6), b""));
-    assert_eq!(roll(&mut network), "6 here, missing 7-8 of 9; came and left: 5");
+    assert_eq!(attendance(&mut network), "6 here, missing 7-8 of 9; came and left: 5");
 
     network.advance_to(network.now + SECOND);
-    let group = network.survey(&mut Survey::local()).groups.remove(0);
+    let group = network.scan(&mut StatusScan::local()).groups.remove(0);
     assert_eq!((group.present.to_string().as_str(), group.seconds), ("0-4, 6", 1.0));
 }
 
@@ -453,7 +453,7 @@ fn the_status_counts_a_barriers_arrivals_and_no_wait_that_has_ended() {
     }
     network.close(4, Departure::Disconnected, Budget::FULL);
     network.advance_to(network.now + 3 * SECOND);
-    let status = network.survey(&mut Survey::local());
+    let status = network.scan(&mut StatusScan::local());
     let barriers = status.waits.iter().map(|wait| (wait.barrier.unwrap().arrived, wait.seconds));
     assert_eq!(Vec::from_iter(barriers), [(2, 3.0); 2]);
     assert_eq!(status.unlisted_waits, 0);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use musterpoint_proto::group::Gathered;
 use musterpoint_proto::group::member::MemberEvent;
 use musterpoint_proto::group::message::{Collective, Failure};
-use musterpoint_proto::server::{Budget, Config, Survey};
+use musterpoint_proto::server::{Budget, Config, StatusScan};
 use musterpoint_proto::wire::Departure;
 
 use crate::dice::Dice;
@@ -170,7 +170,7 @@ impl Participant {
 
 /// At rest, a group that still exists is waiting for exactly those who have not called.
 fn check_status(network: &mut Network, all: &[Participant]) {
-    for group in network.survey(&mut Survey::local()).groups {
+    for group in network.scan(&mut StatusScan::local()).groups {
         let waiting = all.iter().filter(|one| one.is_waiting && !one.is_done).map(|one| one.index);
         assert_eq!(group.present.len() + group.missing.len() + group.left.len(), all.len());
         assert!(group.waiting_in.is_none() || group.present.iter().eq(waiting), "{group:?}");

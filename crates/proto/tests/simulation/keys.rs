@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use musterpoint_proto::server::{Budget, Config, Survey};
+use musterpoint_proto::server::{Budget, Config, StatusScan};
 use musterpoint_proto::wire::Departure;
 
 use crate::dice::Dice;
@@ -146,7 +146,7 @@ impl History {
 
     fn compare_status(&mut self) {
         self.network.finish_background();
-        let (status, model) = (self.network.survey(&mut Survey::local()), &self.model);
+        let (status, model) = (self.network.scan(&mut StatusScan::local()), &self.model);
         let waiting: BTreeSet<_> = model.waits.iter().map(|wait| wait.client).collect();
         assert_eq!(
             (status.totals.keys, status.totals.queues, status.totals.waiting_clients),

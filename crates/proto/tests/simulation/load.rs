@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use musterpoint_proto::server::{Budget, CloseReason, Config, Survey};
+use musterpoint_proto::server::{Budget, CloseReason, Config, StatusScan};
 use musterpoint_proto::wire::Departure;
 
 use crate::model::{Key, Op, field, int};
@@ -71,7 +71,7 @@ fn a_long_request_whose_client_goes_leaves_nothing() {
         (0..steps).for_each(|_| network.background(Budget::FULL));
         assert!(
             network.store.has_background_work()
-                && network.survey(&mut Survey::local()).waits.is_empty()
+                && network.scan(&mut StatusScan::local()).waits.is_empty()
         );
         network.close(peer, Departure::Disconnected, Budget::SMALL);
         network.settle();
@@ -147,7 +147,7 @@ fn crowds_of_waits_are_released_and_cancelled_a_budget_at_a_time() {
     network.close(leaving, Departure::Disconnected, Budget::SMALL);
     assert_eq!(network.ask(cancelling, &Op::CancelWait.encode()).len(), 4 * 40_000 + 1);
     assert_eq!((network.totals().waiting_clients, network.totals().clients), (1, 2));
-    let status = network.survey(&mut Survey::local());
+    let status = network.scan(&mut StatusScan::local());
     assert_eq!(status.waits.len() + status.unlisted_waits, 40_000);
     assert!(network.totals().memory_bytes < 2 * 40_000 * 200, "cancelled waits are still kept");
 
@@ -185,22 +185,22 @@ fn a_status_report_is_bounded_and_shared() {
     let [first, gone, second] = [Native; 3].map(|speaks| network.connect(speaks));
     [first, gone, second].into_iter().for_each(|peer| assert_eq!(network.ask(peer, &[129]), []));
     network.close(gone, Departure::Disconnected, Budget::SMALL);
-    let mut survey = network.store.begin_survey();
+    let mut scan = network.store.begin_scan();
     let late = network.connect(Native);
     network.ask(late, &[129]);
-    let status = network.survey(&mut survey);
+    let status = network.scan(&mut scan);
     let shown: usize = status.waits.iter().map(|wait| wait.keys[0].len()).sum();
     assert!((512 << 10..1 << 20).contains(&shown) && status.waits[0].keys[0].ends_with('…'));
     assert_eq!(status.waits.len() + status.unlisted_waits, 4000);
 
     network.peers[first].is_deaf = true;
-    network.store.finish_survey(survey, vec![b' '; 2 << 20]);
+    network.store.finish_scan(scan, vec![b' '; 2 << 20]);
     assert_eq!([second, late].map(|peer| network.ask(peer, &[]).len()), [8 + (2 << 20), 0]);
     // While that report is unread, the next gets little room.
-    assert!(network.store.wants_survey());
-    let mut survey = network.store.begin_survey();
-    assert!((1..40).contains(&network.survey(&mut survey).waits.len()));
-    assert!(!network.store.wants_survey() && network.longest_step < MAX_STEP);
+    assert!(network.store.wants_scan());
+    let mut scan = network.store.begin_scan();
+    assert!((1..40).contains(&network.scan(&mut scan).waits.len()));
+    assert!(!network.store.wants_scan() && network.longest_step < MAX_STEP);
 }
 
 #[test]

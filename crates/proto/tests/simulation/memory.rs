@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use musterpoint_proto::server::Survey;
+use musterpoint_proto::server::StatusScan;
 
 use crate::dice::Dice;
 use crate::model::{Key, Op, field};
@@ -98,7 +98,7 @@ fn values_and_waits_survive_compaction() {
         assert!(during > before + 500, "{before} and {during} for each");
 
         if are_waits {
-            assert_eq!(network.survey(&mut Survey::local()).waits.len(), keep.len());
+            assert_eq!(network.scan(&mut StatusScan::local()).waits.len(), keep.len());
             network.ask(other, &all(&keep, &set));
             assert_eq!(network.ask(peer, &[]).len(), 4 * keep.len());
         }

@@ -218,11 +218,11 @@ impl Network {
         self.store.totals(self.now)
     }
 
-    pub(crate) fn survey(&mut self, survey: &mut Survey) -> Status {
+    pub(crate) fn scan(&mut self, scan: &mut StatusScan) -> Status {
         let mut status = self.store.empty_status(self.now);
         bounded(|| {
             let mut budget = Budget::FULL;
-            let is_complete = self.store.run_survey(survey, &mut status, &mut budget, self.now);
+            let is_complete = self.store.run_scan(scan, &mut status, &mut budget, self.now);
             self.finish_step(budget);
             !is_complete
         });
@@ -234,8 +234,8 @@ impl Network {
         self.total_work += budget.spent();
         while let Some(event) = self.store.poll_output() {
             match event {
-                Event::Wake(id) => self.peers[self.owners[id.index()]].is_woken = true,
-                Event::Released(id) => self.store.send_releases(id, |bytes| {
+                StoreAction::Wake(id) => self.peers[self.owners[id.index()]].is_woken = true,
+                StoreAction::Released(id) => self.store.send_releases(id, |bytes| {
                     let peer = &mut self.peers[self.owners[id.index()]];
                     assert!(peer.output.is_empty(), "this would overtake a reply");
                     // A socket may take less than all.
@@ -243,7 +243,7 @@ impl Network {
                     peer.received.extend(&bytes[..len]);
                     len
                 }),
-                Event::Reset => self.resets += 1,
+                StoreAction::Reset => self.resets += 1,
             }
         }
     }

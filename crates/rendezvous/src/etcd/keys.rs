@@ -20,7 +20,7 @@ pub(crate) struct Keys {
 
 impl Keys {
     pub(super) fn new(prefix: &str, job: &str) -> Self {
-        Self { leader: seats_under(prefix) + job, record: format!("/{prefix}/rounds/{job}") }
+        Self { leader: leaders_under(prefix) + job, record: format!("/{prefix}/rounds/{job}") }
     }
 
     /// `own` is the address at which this node would host the coordinator, if it has one.
@@ -62,7 +62,7 @@ impl Keys {
         match answer.responses() {
             [.., TransactionOpResponse::Get(leader), TransactionOpResponse::Get(record)] => {
                 Ok(View {
-                    leader: leader.as_ref().map(|entry| seat_of(entry, own)).transpose()?,
+                    leader: leader.as_ref().map(|entry| leader_of(entry, own)).transpose()?,
                     record: record.as_ref().map(stored_of).transpose()?,
                 })
             }
@@ -77,8 +77,8 @@ impl Keys {
             None => TransactionCheck::not_present(record),
         };
         let term = write.term.and_then(Revision::new);
-        let is_in_office = term.map(|term| TransactionCheck::create_revision(leader, Equal, term));
-        [is_unchanged].into_iter().chain(is_in_office).collect()
+        let is_leader = term.map(|term| TransactionCheck::create_revision(leader, Equal, term));
+        [is_unchanged].into_iter().chain(is_leader).collect()
     }
 }
 
@@ -87,7 +87,7 @@ pub(super) async fn list_seats(
     client: Client,
     prefix: &str,
 ) -> Result<Vec<(String, Endpoint)>, Failure> {
-    let prefix = seats_under(prefix);
+    let prefix = leaders_under(prefix);
     let entries: Vec<_> =
         client.list_prefix(prefix.as_str()).await?.into_stream().try_collect().await?;
     let leader = |entry: &etcdrs::Record| {
@@ -97,7 +97,7 @@ pub(super) async fn list_seats(
     Ok(entries.iter().filter_map(leader).collect())
 }
 
-fn seats_under(prefix: &str) -> String {
+fn leaders_under(prefix: &str) -> String {
     format!("/{prefix}/coordinators/")
 }
 
@@ -105,7 +105,7 @@ fn address_of(entry: &etcdrs::Record) -> Option<Endpoint> {
     str::from_utf8(entry.value()).ok()?.parse().ok()
 }
 
-fn seat_of(entry: &etcdrs::Record, own: Option<&str>) -> Result<Leader, Failure> {
+fn leader_of(entry: &etcdrs::Record, own: Option<&str>) -> Result<Leader, Failure> {
     let (address, lease) =
         address_of(entry).zip(entry.metadata().lease).ok_or_else(|| foreign(entry))?;
     let (term, address) = (entry.metadata().create_revision.get(), address.to_string());

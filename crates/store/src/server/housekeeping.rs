@@ -48,14 +48,14 @@ async fn drive_store(shared: &Shared) -> Infallible {
 fn step(shared: &Shared, report: &mut Option<StatusWriter>) -> (bool, Option<Instant>) {
     let (mut state, now) = (shared.lock(), Instant::now());
     state.store.run_background(&mut { Budget::FULL }, now);
-    if report.is_none() && state.store.wants_survey() {
+    if report.is_none() && state.store.wants_scan() {
         *report = Some(StatusWriter::begin(&mut state.store, now));
     }
     *report = report.take().and_then(|report| report.advance(&mut state.store, now));
     state.dispatch_events();
 
     let store = &state.store;
-    let is_busy = report.is_some() || store.wants_survey() || store.has_background_work();
+    let is_busy = report.is_some() || store.wants_scan() || store.has_background_work();
     let until = store.next_timeout();
     state.housekeeping_state =
         if is_busy { HousekeepingState::Busy } else { HousekeepingState::Idle { until } };

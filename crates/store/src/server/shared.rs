@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
-use musterpoint_proto::server::{Config, Event, Store};
+use musterpoint_proto::server::{Config, Store, StoreAction};
 use musterpoint_util::lock;
 use tokio::sync::{Notify, Semaphore, SetOnce};
 
@@ -89,7 +89,7 @@ impl Shared {
         state.dispatch_events();
         if let HousekeepingState::Idle { until } = state.housekeeping_state
             && (state.store.has_background_work()
-                || state.store.wants_survey()
+                || state.store.wants_scan()
                 || state
                     .store
                     .next_timeout()
@@ -106,11 +106,11 @@ impl State {
     pub(super) fn dispatch_events(&mut self) {
         for _ in 0..WAKE_BATCH {
             match self.store.poll_output() {
-                Some(Event::Wake(id)) => self.handles.wake(id),
-                Some(Event::Released(id)) => {
+                Some(StoreAction::Wake(id)) => self.handles.wake(id),
+                Some(StoreAction::Released(id)) => {
                     self.store.send_releases(id, |bytes| self.handles.try_write(id, bytes));
                 }
-                Some(Event::Reset) => {
+                Some(StoreAction::Reset) => {
                     tracing::info!("reset the store, since its last client has gone");
                 }
                 None => return,

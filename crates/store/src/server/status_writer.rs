@@ -3,19 +3,19 @@
 use std::io;
 use std::time::Instant;
 
-use musterpoint_proto::server::{Budget, Store, Survey};
+use musterpoint_proto::server::{Budget, StatusScan, Store};
 use serde::Serialize;
 use serde_json::ser::{CompactFormatter, Formatter};
 
 use crate::status::Status;
 
-/// The arrays of a [`Status`], in the order in which a survey fills them.
+/// The arrays of a [`Status`], in the order in which a scan fills them.
 const ARRAYS: [&str; 3] = ["jobs", "groups", "waits"];
 const INFALLIBLE: &str = "a status has only text for keys, and is written to memory";
 
 /// A [`Status`] whose JSON is still being written.
 pub(super) struct StatusWriter {
-    survey: Survey,
+    scan: StatusScan,
     json: Vec<u8>,
     /// The index of the array that is open, and whether that has no item yet.
     array: usize,
@@ -24,8 +24,8 @@ pub(super) struct StatusWriter {
 
 impl StatusWriter {
     pub(super) fn begin(store: &mut Store, now: Instant) -> Self {
-        let (totals, survey) = (store.totals(now), store.begin_survey());
-        let mut writer = Self { survey, json: Vec::new(), array: 0, is_array_empty: true };
+        let (totals, scan) = (store.totals(now), store.begin_scan());
+        let mut writer = Self { scan, json: Vec::new(), array: 0, is_array_empty: true };
         writer.write_start(&totals).expect(INFALLIBLE);
         writer
     }
@@ -33,15 +33,14 @@ impl StatusWriter {
     /// Writes one step. Gives `None` once the JSON is complete and has been handed to the store.
     pub(super) fn advance(mut self, store: &mut Store, now: Instant) -> Option<Self> {
         let mut found = store.empty_status(now);
-        let is_complete =
-            store.run_survey(&mut self.survey, &mut found, &mut { Budget::FULL }, now);
+        let is_complete = store.run_scan(&mut self.scan, &mut found, &mut { Budget::FULL }, now);
         self.write_step(&found).expect(INFALLIBLE);
         if !is_complete {
             return Some(self);
         }
         self.write_end(found.unlisted_waits).expect(INFALLIBLE);
         self.json.shrink_to_fit();
-        store.finish_survey(self.survey, self.json);
+        store.finish_scan(self.scan, self.json);
         None
     }
 

@@ -30,11 +30,11 @@ pub(super) struct Starter<'a> {
     preloader: Option<Rc<Preloader>>,
     /// The round, and where its store is.
     round: Option<(Arc<Placement>, Endpoint)>,
-    step: Option<LocalBoxFuture<'a, Progress>>,
+    step: Option<LocalBoxFuture<'a, Step>>,
 }
 
 /// A step that is complete.
-pub(super) enum Progress {
+pub(super) enum Step {
     Failed(Fault),
     Preloaded,
     Unsupported,
@@ -72,16 +72,16 @@ impl<'a> Starter<'a> {
 
     pub(super) fn preload(&mut self, processes: &Processes) {
         if self.launch.preload.is_empty() {
-            return self.begin(ready(Progress::Preloaded));
+            return self.begin(ready(Step::Preloaded));
         }
         if cfg!(not(target_os = "linux")) {
-            return self.begin(ready(Progress::Unsupported));
+            return self.begin(ready(Step::Unsupported));
         }
         let (launch, spawner) = (self.launch, processes.spawner.clone());
         self.begin(async move {
             match Preloader::start(launch, &spawner).await {
-                Ok((preloader, pid)) => Progress::HelperStarted(preloader, pid),
-                Err(fault) => Progress::Failed(fault),
+                Ok((preloader, pid)) => Step::HelperStarted(preloader, pid),
+                Err(fault) => Step::Failed(fault),
             }
         });
     }
@@ -98,47 +98,47 @@ impl<'a> Starter<'a> {
         processes: &Processes,
     ) {
         match (self.describe(rank, not_after, logs), self.preloader.clone()) {
-            (Err(error), _) => self.begin(ready(Progress::Failed(self.explain(error)))),
+            (Err(error), _) => self.begin(ready(Step::Failed(self.explain(error)))),
             (Ok(start), None) => self.spawn(*start, processes),
             (Ok(start), Some(preloader)) => self.begin(async move {
                 let forked =
                     preloader.fork(&start.command, start.worker.input, &start.streams).await;
-                Progress::Forked(start, forked)
+                Step::Forked(start, forked)
             }),
         }
     }
 
     /// Waits for the step that is under way. Cancel safe.
-    pub(super) async fn next(&mut self) -> Progress {
+    pub(super) async fn next(&mut self) -> Step {
         let Some(step) = &mut self.step else { return pending().await };
-        let progress = step.await;
+        let done = step.await;
         self.step = None;
-        progress
+        done
     }
 
     /// Takes the next step, or gives the event that the supervisor waits for.
     pub(super) fn take(
         &mut self,
-        progress: Progress,
+        step: Step,
         processes: &mut Processes,
         output: &mut Output,
     ) -> Option<Event> {
-        let added = match progress {
-            Progress::Failed(fault) => return Some(Event::Broken(fault)),
-            Progress::Preloaded => return Some(Event::Preloaded),
-            Progress::Unsupported => {
+        let added = match step {
+            Step::Failed(fault) => return Some(Event::Broken(fault)),
+            Step::Preloaded => return Some(Event::Preloaded),
+            Step::Unsupported => {
                 self.start_cold("--preload needs Linux", processes, output);
                 return Some(Event::Preloaded);
             }
-            Progress::HelperStarted(preloader, pid) => {
+            Step::HelperStarted(preloader, pid) => {
                 processes.add_helper(pid);
                 self.begin(import(preloader, self.launch));
                 return None;
             }
-            Progress::Imported(preloader, imported) => {
+            Step::Imported(preloader, imported) => {
                 return Some(self.take_imports(preloader, imported, processes, output));
             }
-            Progress::Forked(start, Ok(forked)) => {
+            Step::Forked(start, Ok(forked)) => {
                 processes.watchdog.sender().register(forked.pid);
                 let added = add(*start.worker, forked.pid, processes, output);
                 // Otherwise it exits, since the watchdog may have acted before it knew of this one.
@@ -147,15 +147,13 @@ impl<'a> Starter<'a> {
                 }
                 added
             }
-            Progress::Forked(start, Err(error)) => {
+            Step::Forked(start, Err(error)) => {
                 let why = "the process with the preloaded modules has died, or cannot fork";
                 self.start_cold(&format!("{why} ({})", error.kind()), processes, output);
                 self.spawn(*start, processes);
                 return None;
             }
-            Progress::Spawned(worker, pid) => {
-                pid.and_then(|pid| add(*worker, pid, processes, output))
-            }
+            Step::Spawned(worker, pid) => pid.and_then(|pid| add(*worker, pid, processes, output)),
         };
         Some(
             added
@@ -206,10 +204,10 @@ impl<'a> Starter<'a> {
         let Start { mut command, streams: [stdin, stdout, stderr], not_after, worker } = start;
         command.stdin(stdin).stdout(stdout).stderr(stderr);
         let spawning = processes.spawner.spawn(command, worker.input, Some(not_after));
-        self.begin(spawning.map(|pid| Progress::Spawned(worker, pid)));
+        self.begin(spawning.map(|pid| Step::Spawned(worker, pid)));
     }
 
-    fn begin(&mut self, step: impl Future<Output = Progress> + 'a) {
+    fn begin(&mut self, step: impl Future<Output = Step> + 'a) {
         self.step = Some(step.boxed_local());
     }
 
@@ -228,10 +226,10 @@ fn add(worker: Worker, pid: Pid, processes: &mut Processes, output: &mut Output)
     pipes.try_for_each(|(pipe, route)| output.forward(pipe, route, &transcript))
 }
 
-async fn import(mut preloader: Preloader, launch: &Launch) -> Progress {
+async fn import(mut preloader: Preloader, launch: &Launch) -> Step {
     match timeout(launch.hang_after.unwrap_or(Duration::MAX), preloader.imported()).await {
-        Ok(imported) => Progress::Imported(preloader, imported),
-        Err(_) => Progress::Failed(import_fault(launch, "hangs")),
+        Ok(imported) => Step::Imported(preloader, imported),
+        Err(_) => Step::Failed(import_fault(launch, "hangs")),
     }
 }
 

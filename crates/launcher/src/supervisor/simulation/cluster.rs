@@ -94,6 +94,7 @@ pub(crate) struct Host {
 }
 
 #[derive(Debug, Clone, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a history has a handful of hosts")]
 pub(crate) enum State {
     Waiting,
     /// Each of these two has an index into the rounds, and a rank.

@@ -252,8 +252,9 @@ fn a_node_that_has_lost_the_lead_does_not_guess_the_outcome() {
 fn a_rank_outside_its_round_is_a_violation() {
     let case = Case::running(1, 1, 1);
     for rank in [1, usize::MAX] {
-        let call =
-            JobCall::Leave(Standing::Member(case.cluster.rounds[0].round.clone(), rank).into());
+        let call = JobCall::Leave(Box::new(
+            Standing::Member(case.cluster.rounds[0].round.clone(), rank).into(),
+        ));
         Coordinator::default().handle_input(0, call, |_| true, case.cluster.now).unwrap_err();
     }
 }

@@ -147,7 +147,7 @@ impl Job {
             JobCall::Announce(announcement) => self.announce(peer, announcement, outbox, now),
             JobCall::Extend => self.extend(peer, outbox, now),
             JobCall::Leave(report) => {
-                self.take_report(peer, report, outbox, now);
+                self.take_report(peer, *report, outbox, now);
                 self.close(peer, false, outbox, now);
             }
             JobCall::Hosting { address, is_loopback, run } => {
