@@ -16,6 +16,8 @@ mod notice;
 mod round;
 #[cfg(test)]
 mod simulation;
+#[cfg(test)]
+mod tests;
 mod workers;
 
 use std::collections::VecDeque;

@@ -14,6 +14,8 @@ pub mod message;
 mod monitor;
 mod node;
 pub(crate) mod status;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 

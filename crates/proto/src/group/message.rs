@@ -93,9 +93,9 @@ pub enum GroupNotice {
 }
 
 impl GroupNotice {
-    /// What precedes the encoded [`Attendance`] in an [`GroupNotice::Attendance`].
+    /// What precedes the encoded [`Attendance`] in a [`GroupNotice::Attendance`].
     pub(crate) const BEFORE_ATTENDANCE: &[u8] = &[2];
-    /// The same for an [`GroupNotice::Failed`] with [`Failure::TimedOut`].
+    /// The same for a [`GroupNotice::Failed`] with [`Failure::TimedOut`].
     pub(crate) const BEFORE_TIMED_OUT: &[u8] = &[3, 0];
 }
 

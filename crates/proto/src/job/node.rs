@@ -48,7 +48,7 @@ pub struct Settings {
 pub enum NodeAction {
     /// Open a fresh store, and call [`Node::hosting`]. See [`JobNotice::Lead`] for the address.
     Host(Option<IpAddr>),
-    /// Join this round with this rank. JobCall [`Node::formed`] or [`Node::not_joined`].
+    /// Join this round with this rank. Call [`Node::formed`] or [`Node::not_joined`].
     Join(RoundInfo, usize),
     /// Try to reach this round's store, and call [`Node::probed`].
     Probe(RoundInfo),

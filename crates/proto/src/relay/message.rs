@@ -63,7 +63,7 @@ pub enum Target {
     Lead,
     /// Each of its nodes.
     Nodes,
-    /// The client that an [`RelayNotice::Message`] has come from.
+    /// The client that a [`RelayNotice::Message`] has come from.
     Client(u64),
 }
 
