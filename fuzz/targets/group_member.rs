@@ -30,7 +30,9 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<&[u8]>)| {
         while let Some(event) = member.poll_output() {
             let shown = match event {
                 MemberEvent::Completed(gathered) => {
-                    assert!(member.seat().is_some_and(|seat| gathered.get(seat.rank).is_some()));
+                    assert!(
+                        member.assignment().is_some_and(|own| gathered.get(own.rank).is_some())
+                    );
                     assert_eq!(gathered.iter().count(), size);
                     member.contribute(Collective::AllGather, &[0; 60_000], now, now).unwrap();
                     continue;

@@ -23,7 +23,7 @@ pub(crate) async fn storm(store: &str, clients: usize) -> crate::Result {
 }
 
 /// Writes numbered records and prints each that is acknowledged, while it holds a wait, a barrier
-/// arrival and a seat in a group, and has large values under way.
+/// arrival and a place in a group, and has large values under way.
 pub(crate) async fn churn(store: &str, name: &str) -> crate::Result {
     let client = Client::connect(store).await?;
     let records = async {

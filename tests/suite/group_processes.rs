@@ -46,7 +46,7 @@ fn unused(last_octet: u8) -> SocketAddr {
 }
 
 #[tokio::test]
-async fn a_death_before_the_group_forms_only_frees_the_seat() {
+async fn a_death_before_the_group_forms_only_frees_the_rank() {
     let server = serve(Server::builder()).await;
     let [survivor, victim] = [0, 1].map(|rank| member(server.local_addr(), 3, rank, "mesh leave"));
     until_present(&server, 2).await;

@@ -116,7 +116,7 @@ async fn a_timeout_names_the_missing_apart_from_those_that_left() {
 }
 
 #[tokio::test]
-async fn members_without_ranks_all_name_the_same_empty_seat() {
+async fn members_without_ranks_all_name_the_same_empty_rank() {
     let server = serve(Server::builder()).await;
     let joins = [300, 400]
         .map(|timeout| Group::builder("job", 3).timeout(ms(timeout)).join(server.local_addr()));

@@ -38,7 +38,7 @@ async fn a_client_reads_the_key_that_came_in_time() {
 }
 
 #[tokio::test]
-async fn a_member_takes_the_seat_that_it_got_in_time() {
+async fn a_member_takes_the_rank_that_it_got_in_time() {
     let server = serve(Server::builder()).await;
     let member = start(&format!(
         "join job --size 2 --timeout {TIMEOUT_MS}ms --store {}",

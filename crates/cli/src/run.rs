@@ -183,8 +183,8 @@ impl ClusterOptions {
         store: &StoreOptions,
     ) -> Result<Cluster> {
         // A scheduler may start more launchers than the job has ranks, and those are its spares.
-        let is_a_seat = |rank: &usize| count.start() < count.end() || rank < count.end();
-        let rank = self.node_rank.or(scheduled.rank.filter(is_a_seat));
+        let is_a_leader = |rank: &usize| count.start() < count.end() || rank < count.end();
+        let rank = self.node_rank.or(scheduled.rank.filter(is_a_leader));
         let mut job = Job::builder(name, count)
             .settle(self.settle)
             .timeout(self.timeout)

@@ -17,7 +17,7 @@ use crate::message::Message;
 /// Past this many unwritten calls, the store is not reading and further ones are dropped.
 const MAX_UNSENT: usize = 256;
 
-/// One client in the room of a job.
+/// One client in the channel of a job.
 #[derive(Debug)]
 pub(crate) struct Relay {
     link: StoreLink,
@@ -25,7 +25,7 @@ pub(crate) struct Relay {
 }
 
 impl Relay {
-    /// Connects and enters the room of `job`. `admit` is given this end of each connection.
+    /// Connects and opens the channel of `job`. `admit` is given this end of each connection.
     ///
     /// The connector's deadline does not cover the store's answer to the last step.
     pub(crate) async fn open(

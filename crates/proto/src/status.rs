@@ -65,7 +65,7 @@ pub struct Totals {
 pub struct Group {
     /// Its name, with control characters escaped.
     pub name: String,
-    /// The number of seats.
+    /// The number of members that it is for.
     pub size: usize,
     /// `join` while it forms, and afterwards the collective that some members are waiting in.
     pub waiting_in: Option<String>,

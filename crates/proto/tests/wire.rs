@@ -64,7 +64,7 @@ fn writes_get_verdicts_and_a_group_its_results() {
     client.expect(&format!("01 {KEY} 0100000000000000 78"), "00");
     client.expect(&format!("04 {KEY} 0100000000000000"), "02 02");
     client.expect(&format!("01 {KEY} e803000000000000 {}", "00".repeat(1000)), "02 01");
-    // A join with the card "c": the seat, the announcement of the last piece, and the piece.
+    // A join with the card "c": the assignment, the announcement of the last piece, and the piece.
     client.expect(
         "82 0f00000000000000 00 016a 01 00 0163 0168 01 00 1e00 8020",
         "0600000000000000 00 00 01 02 00 00  0200000000000000 01 01  0400000000000000 01 0101 63",

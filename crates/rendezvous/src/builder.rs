@@ -135,7 +135,7 @@ impl GroupBuilder {
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future frees the seat. If the group had just formed, it fails.
+    /// Dropping the future frees the rank. If the group had just formed, it fails.
     pub async fn join(self, store: impl ToEndpoint) -> Result<Group, Error> {
         let deadline = deadline_in(self.timeout);
         let store = self.validate(store.to_endpoint_list());

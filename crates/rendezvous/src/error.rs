@@ -39,7 +39,7 @@ pub enum ErrorKind {
     DuplicateRank,
     /// The group has another size.
     WrongSize,
-    /// The group has formed already, and has no free seat.
+    /// The group has formed already, and has no free rank.
     Full,
     /// Members called different collectives, or only some nodes of a job are launchers.
     Mismatch,

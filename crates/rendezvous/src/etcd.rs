@@ -134,7 +134,7 @@ impl Etcd {
     #[doc(hidden)]
     pub async fn coordinators(&self, timeout: Duration) -> Result<Vec<(String, Endpoint)>, Error> {
         let cluster = Cluster::new(self.clone());
-        let listing = cluster.ask(timeout, |client| keys::list_seats(client, &self.prefix));
+        let listing = cluster.ask(timeout, |client| keys::list_leaders(client, &self.prefix));
         listing.await.map_err(|failure| Context::default().error(Cause::Etcd(failure.text)))
     }
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use musterpoint_proto::group::Gathered;
-use musterpoint_proto::group::message::{Collective, Failure, Seat};
+use musterpoint_proto::group::message::{Assignment, Collective, Failure};
 use musterpoint_proto::wire::{Departure, MAX_TEXT_LEN};
 use musterpoint_util::deadline_in;
 use tokio::time::Instant;
@@ -57,7 +57,7 @@ use crate::{Error, GroupBuilder, Placement, Security, Watcher};
 #[derive(Debug)]
 pub struct Group {
     pub(crate) settings: GroupBuilder,
-    pub(crate) seat: Seat,
+    pub(crate) assignment: Assignment,
     cards: Gathered,
     /// Both ends of the connection to the store.
     pub(crate) local_addr: SocketAddr,
@@ -107,7 +107,7 @@ impl Group {
 
     /// This member's rank, from 0 to one less than the size.
     pub fn rank(&self) -> usize {
-        self.seat.rank
+        self.assignment.rank
     }
 
     /// The number of members.
@@ -217,7 +217,7 @@ impl Group {
     pub async fn abort(self, reason: impl AsRef<str>) {
         let reason = reason.as_ref();
         let reason = &reason[..reason.floor_char_boundary(MAX_TEXT_LEN)];
-        let (rank, how) = (self.seat.rank, Departure::Aborted(reason.to_owned()));
+        let (rank, how) = (self.assignment.rank, Departure::Aborted(reason.to_owned()));
         let failure = Failure::Departed { rank, process: this_process(), how };
         self.session.abort(reason, Step::Other, failure.into()).await;
         if let Some(host) = self.host {
@@ -232,12 +232,12 @@ impl Group {
         cards: Gathered,
         span: Span,
     ) -> Result<Self, Cause> {
-        let seat = session.take_seat().ok_or(Cause::OutOfTurn)?;
-        span.record("rank", seat.rank);
+        let assignment = session.take_assignment().ok_or(Cause::OutOfTurn)?;
+        span.record("rank", assignment.rank);
         let is_round = matches!(settings.subject, Subject::Round(..));
         Ok(Self {
             settings,
-            seat,
+            assignment,
             cards,
             local_addr,
             store_addr,

@@ -95,7 +95,7 @@ impl Peers {
         let (local, settings) = (group.local_addr, group.settings.clone());
         let listen_on = settings
             .listen_on
-            .unwrap_or_else(|| addresses::to_listen_on(local, group.seat.spans_hosts));
+            .unwrap_or_else(|| addresses::to_listen_on(local, group.assignment.spans_hosts));
         let binding = async {
             Acceptor::bind(listen_on).await.map_err(|e| Cause::Listen(io::Error::from(e).into()))
         };
@@ -103,7 +103,7 @@ impl Peers {
 
         let advertised = addresses::to_advertise(settings.advertised, acceptor.local_addr(), local);
         let credentials = Credentials {
-            token: group.seat.token,
+            token: group.assignment.token,
             collective: group.collectives,
             rank: group.rank(),
         };

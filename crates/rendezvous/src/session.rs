@@ -14,7 +14,7 @@ use std::task::{self, Poll, Wake, Waker};
 use futures::FutureExt;
 use musterpoint_proto::group::Gathered;
 use musterpoint_proto::group::member::{Member, MemberEvent};
-use musterpoint_proto::group::message::{Attendance, Collective, Join, Seat};
+use musterpoint_proto::group::message::{Assignment, Attendance, Collective, Join};
 use musterpoint_proto::job::message::{RoundCall, RoundNotice};
 use musterpoint_store::link::StoreLink;
 use musterpoint_util::lock;
@@ -49,7 +49,7 @@ struct State {
     result: Option<Gathered>,
     progress: Option<Attendance>,
     is_still_open: bool,
-    seat: Option<Seat>,
+    assignment: Option<Assignment>,
     notices: VecDeque<RoundNotice>,
     span: Span,
 }
@@ -109,15 +109,15 @@ impl Session {
             result: None,
             progress: None,
             is_still_open: false,
-            seat: None,
+            assignment: None,
             notices: VecDeque::new(),
             span,
         };
         Ok(Self(Arc::new(Shared { state: Mutex::new(state), changed: Arc::default() })))
     }
 
-    pub(crate) fn take_seat(&self) -> Option<Seat> {
-        lock(&self.0.state).seat.take()
+    pub(crate) fn take_assignment(&self) -> Option<Assignment> {
+        lock(&self.0.state).assignment.take()
     }
 
     pub(crate) fn cancel_guard(&self) -> CancelGuard<'_> {
@@ -271,7 +271,7 @@ impl State {
             let cause = match event {
                 Ok(MemberEvent::Completed(gathered)) => {
                     if let Step::Join = std::mem::take(&mut self.context.step) {
-                        self.seat = open.member.seat().cloned();
+                        self.assignment = open.member.assignment().cloned();
                     }
                     (self.result, self.progress) = (Some(gathered), None);
                     continue;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use self::assembler::Assembler;
 use super::Gathered;
-use super::message::{Attendance, Collective, Failure, GroupCall, GroupNotice, Join, Seat};
+use super::message::{Assignment, Attendance, Collective, Failure, GroupCall, GroupNotice, Join};
 use crate::job::message::{RoundCall, RoundNotice};
 use crate::wire::{GRACE, Limits, MAX_TEXT_LEN, ProtocolViolation, decode};
 
@@ -47,7 +47,7 @@ pub struct Member {
     limits: Limits,
     size: usize,
     reports_progress: bool,
-    seat: Option<Seat>,
+    assignment: Option<Assignment>,
     pending: Option<Pending>,
     assembler: Assembler,
     /// Set between a piece's announcement and its bytes, to whether it is the last.
@@ -87,7 +87,7 @@ impl Member {
             limits,
             size,
             reports_progress,
-            seat: None,
+            assignment: None,
             pending: None,
             assembler: Assembler::default(),
             announced: None,
@@ -100,9 +100,9 @@ impl Member {
         Ok(member)
     }
 
-    /// This member's seat, once the group has formed.
-    pub fn seat(&self) -> Option<&Seat> {
-        self.seat.as_ref()
+    /// This member's assignment, once the group has formed.
+    pub fn assignment(&self) -> Option<&Assignment> {
+        self.assignment.as_ref()
     }
 
     /// Arrives at a collective. A value over the store's limit is refused and changes nothing.
@@ -158,13 +158,17 @@ impl Member {
             return self.handle_piece(field, is_last);
         }
         match decode(&field)? {
-            GroupNotice::Seated(seat) if self.seat.is_none() && seat.rank < self.size => {
-                self.seat = Some(seat);
+            GroupNotice::Formed(assignment)
+                if self.assignment.is_none() && assignment.rank < self.size =>
+            {
+                self.assignment = Some(assignment);
             }
-            GroupNotice::Piece { is_last } if self.seat.is_some() && self.pending.is_some() => {
+            GroupNotice::Piece { is_last }
+                if self.assignment.is_some() && self.pending.is_some() =>
+            {
                 self.announced = Some(is_last);
             }
-            GroupNotice::Seated(_) | GroupNotice::Piece { .. } => {
+            GroupNotice::Formed(_) | GroupNotice::Piece { .. } => {
                 return Err(ProtocolViolation::GroupMessage);
             }
             GroupNotice::Attendance(attendance)

@@ -19,7 +19,7 @@ pub const MAX_RESULT_LEN: usize = 1 << 30;
 /// From a member to the server.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupCall<'a> {
-    /// Asks for a seat.
+    /// Asks to be a member.
     Join(#[serde(borrow)] Join<'a>),
     /// Arrives at a collective with a value, or with the end of one that was sent in parts.
     Contribute(Collective, #[serde(with = "serde_bytes")] &'a [u8]),
@@ -53,9 +53,9 @@ impl GroupCall<'_> {
 pub struct Join<'a> {
     /// The group's name.
     pub group: &'a str,
-    /// The number of seats.
+    /// The number of members that it is for.
     pub size: usize,
-    /// The seat that it wants, or `None` for any.
+    /// The rank that it wants, or `None` for any.
     pub rank: Option<usize>,
     /// What every member receives from it.
     #[serde(with = "serde_bytes")]
@@ -74,7 +74,7 @@ pub struct Join<'a> {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupNotice {
     /// The group has formed. The cards follow as a result.
-    Seated(Seat),
+    Formed(Assignment),
     /// The next field on the wire is a piece of a result.
     Piece {
         /// Whether it completes the result. If not, the member asks for [`GroupCall::More`].
@@ -101,7 +101,7 @@ impl GroupNotice {
 
 /// A member's place in a group that has formed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Assignment {
     /// Its rank.
     pub rank: usize,
     /// A secret that tells the members of this round from everyone else.
@@ -197,7 +197,7 @@ pub enum Failure {
     DuplicateRank { rank: usize, by: Process },
     #[error("this member says that the size is {claimed}, but the group has size {size}")]
     WrongSize { claimed: usize, size: usize },
-    #[error("it has already formed, and all {size} seats are taken")]
+    #[error("it has already formed, and all {size} ranks are taken")]
     Full { size: usize },
     #[error("rank {} called {}, but rank {} called {}", .0[0].0, .0[0].1, .0[1].0, .0[1].1)]
     Mismatch([(usize, Collective); 2]),

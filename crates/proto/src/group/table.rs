@@ -21,7 +21,7 @@ use self::attendance_cache::Purpose;
 use self::forming::WantedRank;
 use self::group::{Formed, GroupEntry, Phase};
 use super::message::{
-    Failure, GroupCall, GroupNotice, Join, MAX_CARD_LEN, MAX_GROUP_SIZE, MAX_RESULT_LEN, Seat,
+    Assignment, Failure, GroupCall, GroupNotice, Join, MAX_CARD_LEN, MAX_GROUP_SIZE, MAX_RESULT_LEN,
 };
 use crate::connection::Connections;
 use crate::connection::outgoing::{Outgoing, Rope};
@@ -173,8 +173,8 @@ impl GroupTable {
         let Some(id) = member.group else { return };
         let remaining = match (&mut self.groups[id].phase, member.wanted) {
             (Phase::Formed(formed), WantedRank::Rank(rank)) => {
-                formed.seats[rank] = None;
-                formed.seated -= 1;
+                formed.slots[rank] = None;
+                formed.present -= 1;
                 let is_harmless = matches!(how, Departure::Left)
                     && formed.pending.is_none()
                     && formed.monitor.is_none();
@@ -183,9 +183,9 @@ impl GroupTable {
                     return self.fail(id, failure, connections, budget);
                 }
                 formed.departure.get_or_insert(failure);
-                let seated = formed.seated;
+                let present = formed.present;
                 self.free_name(id);
-                seated
+                present
             }
             (Phase::Forming(forming), wanted) => {
                 forming.leave(wanted);
@@ -238,8 +238,8 @@ impl GroupTable {
         self.members.insert(caller.id, Box::new(member));
         group.attendance_cache.note_arrival();
         if forming.len() == size {
-            let seats = forming.seat();
-            self.form(caller, id, &seats, connections);
+            let slots = forming.members_by_rank();
+            self.form(caller, id, &slots, connections);
         }
         Ok(())
     }
@@ -248,33 +248,37 @@ impl GroupTable {
         &mut self,
         caller: &mut Caller<'_>,
         id: usize,
-        seats: &[ConnectionId],
+        slots: &[ConnectionId],
         connections: &mut Connections,
     ) {
         let token = (caller.new_token)();
-        let mut seat = Seat { rank: 0, token, spans_hosts: false, store_host: None };
-        let mut cards = Vec::with_capacity(seats.len());
-        for (rank, connection) in seats.iter().enumerate() {
+        let mut assignment = Assignment { rank: 0, token, spans_hosts: false, store_host: None };
+        let mut cards = Vec::with_capacity(slots.len());
+        for (rank, connection) in slots.iter().enumerate() {
             let Some(member) = self.members.get_mut(connection) else { continue };
             member.wanted = WantedRank::Rank(rank);
             cards.push(result::count(std::mem::take(&mut member.card), &self.ledger).0);
-            seat.spans_hosts |= member.is_remote;
+            assignment.spans_hosts |= member.is_remote;
             if member.hosts_store {
-                seat.store_host = Some((rank, member.process.clone()));
+                assignment.store_host = Some((rank, member.process.clone()));
             }
         }
         if cards.iter().map(Bytes::len).sum::<usize>() > MAX_RESULT_LEN {
             return self.fail(id, Failure::TooMuchData, connections, caller.budget);
         }
-        for (rank, &connection) in seats.iter().enumerate() {
-            post(connections, connection, &GroupNotice::Seated(Seat { rank, ..seat.clone() }));
+        for (rank, &connection) in slots.iter().enumerate() {
+            post(
+                connections,
+                connection,
+                &GroupNotice::Formed(Assignment { rank, ..assignment.clone() }),
+            );
         }
-        let (seated, seats) = (seats.len(), seats.iter().copied().map(Some).collect());
+        let (present, slots) = (slots.len(), slots.iter().copied().map(Some).collect());
         let group = &mut self.groups[id];
         group.span.in_scope(|| tracing::debug!("the group has formed"));
         group.phase = Phase::Formed(Formed {
-            seats,
-            seated,
+            slots,
+            present,
             pending: None,
             departure: None,
             formed_at: caller.now,

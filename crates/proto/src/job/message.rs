@@ -180,7 +180,7 @@ pub struct NodeReport {
     pub leases_left: Duration,
     /// Whether the round can have succeeded.
     pub success: Success,
-    /// Whether it is back, but cannot take a seat yet.
+    /// Whether it is back, but cannot join a round yet.
     pub stays_out: bool,
     /// Whether, as a spare, it has seen the round's only member die with the coordinator.
     pub saw_member_die: bool,

@@ -331,7 +331,7 @@ impl Node {
     }
 
     /// The round has ended and its work cannot be stopped. The next round goes on without this
-    /// node, which takes no seat until it is [`ready`](Self::ready).
+    /// node, which joins no round until it is [`ready`](Self::ready).
     pub fn stay_out(&mut self, now: Instant) {
         if self.come_back() {
             self.stays_out = true;

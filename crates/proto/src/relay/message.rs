@@ -15,7 +15,7 @@ pub const MAX_REPORT_LINES: usize = 64;
 /// From a client to the store.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RelayCall<'a> {
-    /// Enters the room of the job with this name. It comes first, and once.
+    /// Opens the channel of the job with this name. It comes first, and once.
     Open(&'a str, Role),
     /// Passes data on, to whichever of its addressees are there.
     Send(Target, #[serde(with = "serde_bytes")] &'a [u8]),
@@ -45,7 +45,7 @@ pub enum RelayNotice {
     ClientProcesses(Duration, Vec<ClientProcess>),
 }
 
-/// What a client is to the others in its room.
+/// What a client is to the others in its channel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     /// A node that also gathers what the others know. From its arrival, the store notes client processes.
@@ -59,7 +59,7 @@ pub enum Role {
 /// Whom a message is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Target {
-    /// The room's newest lead.
+    /// The channel's newest lead.
     Lead,
     /// Each of its nodes.
     Nodes,

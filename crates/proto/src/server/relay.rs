@@ -9,8 +9,8 @@ use crate::connection::outgoing::Outgoing;
 use crate::job::message::MAX_NODES;
 use crate::memory::budget::{PER_ENTRY, PER_KEY};
 use crate::memory::ledger::Charge;
+use crate::relay::channels::ITEM_COST;
 use crate::relay::message::{RelayCall, RelayNotice, Role, Target};
-use crate::relay::rooms::ITEM_COST;
 use crate::wire::{ConnectionId, MAX_TEXT_LEN, ProtocolViolation, Refusal, encode};
 
 /// A message that counts against the room for shared replies until its last addressee has it.

@@ -252,11 +252,14 @@ fn a_member_that_does_not_fit_is_told_why() {
     call(&mut network, 0, GroupCall::Leave);
     assert_eq!((enter(&mut network, late.clone()).1, network.totals().groups), (vec![], 2));
     call(&mut network, 4, GroupCall::Leave);
-    assert!(matches!(enter(&mut network, late).1[0], GroupNotice::Seated(Seat { rank: 1, .. })));
+    assert!(matches!(
+        enter(&mut network, late).1[0],
+        GroupNotice::Formed(Assignment { rank: 1, .. })
+    ));
 }
 
 #[test]
-fn members_without_a_rank_are_counted_in_the_lowest_free_seats() {
+fn members_without_a_rank_are_counted_in_the_lowest_free_ranks() {
     let mut network = network(1 << 30);
     for rank in [Some(1), Some(2), Some(6), None, None, None, None] {
         enter(&mut network, join_message(9, rank, b""));
@@ -305,18 +308,19 @@ fn a_result_comes_in_pieces_that_fit_the_window() {
 
 #[test]
 fn a_member_refuses_events_that_make_no_sense() {
-    let seat = |rank| Seat { rank, token: [0; 2], spans_hosts: false, store_host: None };
-    let [seated, outside] = [1, 2].map(|rank| encode(&GroupNotice::Seated(seat(rank))));
+    let assignment =
+        |rank| Assignment { rank, token: [0; 2], spans_hosts: false, store_host: None };
+    let [present, outside] = [1, 2].map(|rank| encode(&GroupNotice::Formed(assignment(rank))));
     let [piece, last] = [false, true].map(|is_last| encode(&GroupNotice::Piece { is_last }));
     let (cards, attendance) = (vec![1, 2, 0], vec![2, 2, 0, 0]);
     for fields in [
         &[&outside][..],
-        &[&seated, &seated],
+        &[&present, &present],
         &[&last],
-        &[&seated, &last, &cards, &last],
-        &[&seated, &piece, &vec![]],
-        &[&seated, &last, &vec![1, 3, 0]],
-        &[&seated, &last, &vec![1, 2, 1, 7]],
+        &[&present, &last, &cards, &last],
+        &[&present, &piece, &vec![]],
+        &[&present, &last, &vec![1, 3, 0]],
+        &[&present, &last, &vec![1, 2, 1, 7]],
         &[&encode(&GroupNotice::PartReceived)],
         &[&attendance],
     ] {

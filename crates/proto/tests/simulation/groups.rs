@@ -164,7 +164,7 @@ impl Participant {
     }
 
     fn rank(&self) -> Option<usize> {
-        Some(self.driver.as_ref()?.member.seat()?.rank)
+        Some(self.driver.as_ref()?.member.assignment()?.rank)
     }
 }
 
@@ -178,9 +178,13 @@ fn check_status(network: &mut Network, all: &[Participant]) {
 }
 
 fn check_results(plan: &Plan, all: &[Participant]) {
-    let seats: Vec<_> = all.iter().filter_map(|one| one.driver.as_ref()?.member.seat()).collect();
-    assert_eq!(seats.iter().map(|seat| seat.rank).collect::<BTreeSet<_>>().len(), seats.len());
-    assert!(seats.iter().all(|seat| seat.token == [1, 0] && !seat.spans_hosts));
+    let slots: Vec<_> =
+        all.iter().filter_map(|one| one.driver.as_ref()?.member.assignment()).collect();
+    assert_eq!(
+        slots.iter().map(|assignment| assignment.rank).collect::<BTreeSet<_>>().len(),
+        slots.len()
+    );
+    assert!(slots.iter().all(|assignment| assignment.token == [1, 0] && !assignment.spans_hosts));
     for one in all.iter().filter(|one| !one.results.is_empty()) {
         let own = one.rank().unwrap();
         assert!(one.stated_rank.is_none_or(|stated| stated == own));

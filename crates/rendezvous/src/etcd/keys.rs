@@ -83,7 +83,7 @@ impl Keys {
 }
 
 /// Every job's name and coordinator.
-pub(super) async fn list_seats(
+pub(super) async fn list_leaders(
     client: Client,
     prefix: &str,
 ) -> Result<Vec<(String, Endpoint)>, Failure> {

@@ -109,7 +109,7 @@ impl NodeHandle {
         self.job.task.send(Command::Ready(self.job.given));
     }
 
-    /// Says that they cannot be ended. The node takes no seat until it is [`ready`](Self::ready).
+    /// Says that they cannot be ended. The node joins no round until it is [`ready`](Self::ready).
     pub fn stay_out(&self) {
         self.job.task.send(Command::StayOut(self.job.given));
     }

@@ -75,7 +75,12 @@ impl Connection {
         let is_garbled = error.kind() == io::ErrorKind::InvalidData;
         let is_closed = is_close(&error);
         let loss = self.link.loss(failure_of(self.link.addrs).unwrap_or(error));
-        match self.member.seat().and_then(|seat| seat.store_host.clone()).filter(|_| !is_garbled) {
+        match self
+            .member
+            .assignment()
+            .and_then(|assignment| assignment.store_host.clone())
+            .filter(|_| !is_garbled)
+        {
             Some((rank, process)) if is_closed => Cause::HostLost { rank, process, loss },
             Some((rank, process)) => Cause::HostUnreachable { rank, process, loss },
             None => Cause::StoreLost { loss },

@@ -60,11 +60,11 @@ impl<'a> RoundRelay<'a> {
     /// It dials as the workers do, so that the store sees this node and them at one address.
     pub(super) fn open(&mut self, launch: &'a Launch) {
         let (store, hosted) = (self.store.clone().into(), self.hosted.clone());
-        let room = (&*launch.name, if self.node == 0 { Role::Lead } else { Role::Node });
+        let channel = (&*launch.name, if self.node == 0 { Role::Lead } else { Role::Node });
         let admit = move |from| hosted.upgrade().iter().for_each(|own| own.allow_connection(from));
         let connector = Connector::new().timeout(HELLO_TIMEOUT);
         self.opening =
-            Relay::open(connector, &launch.security, store, admit, room).boxed_local().fuse();
+            Relay::open(connector, &launch.security, store, admit, channel).boxed_local().fuse();
     }
 
     pub(super) fn send(&mut self, message: &Message) {

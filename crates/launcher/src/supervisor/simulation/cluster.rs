@@ -232,7 +232,7 @@ impl Cluster {
                 self.hosts[host].state == State::Working(index, rank)
                     && self.hosts[host].launcher.workers.iter().all(is_at_work)
             };
-            store.formed_at.is_some() && store.ending.is_none() && store.seats.iter().all(works)
+            store.formed_at.is_some() && store.ending.is_none() && store.slots.iter().all(works)
         };
         self.rounds
             .iter()

@@ -222,11 +222,11 @@ fn check_history(cluster: &Cluster, mode: Mode) {
     for store in formed {
         let round = &store.round;
         assert!((cluster.count.min..=cluster.count.max).contains(&round.size));
-        assert!(store.seats.keys().copied().eq(0..round.size));
-        assert_eq!(store.seats[&0].0 as u64, round.id.lead);
+        assert!(store.slots.keys().copied().eq(0..round.size));
+        assert_eq!(store.slots[&0].0 as u64, round.id.lead);
 
         let stated = store
-            .seats
+            .slots
             .iter()
             .filter_map(|(&rank, &(host, _))| Some((rank, cluster.hosts[host].stated_rank?)));
         match cluster.count.min == cluster.count.max {

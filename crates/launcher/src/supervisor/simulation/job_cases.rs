@@ -44,7 +44,7 @@ impl Case {
             |cluster: &Cluster| cluster.running().is_some_and(|s| s.round.id.number == number);
         let time = self.cluster.run_until(TIMEOUT, runs).expect("no such round");
         let store = self.cluster.running().unwrap();
-        (time, store.seats.values().map(|&(host, _)| host).collect(), store.round.restarts)
+        (time, store.slots.values().map(|&(host, _)| host).collect(), store.round.restarts)
     }
 
     pub(crate) fn status(&self) -> status::Job {
@@ -83,7 +83,7 @@ fn a_round_forms_at_once_at_the_maximum_and_after_the_settle_time_below_it() {
 }
 
 #[test]
-fn a_spare_takes_the_lost_seat_and_the_survivors_keep_theirs() {
+fn a_spare_takes_the_lost_rank_and_the_survivors_keep_theirs() {
     for lost in 0..3 {
         let mut case = Case::running(3, 3, 4);
         case.wait(2 * TIMEOUT);

@@ -57,7 +57,7 @@ fn a_lost_host_costs_the_silence_time_whatever_its_workers_do() {
         let mut case = stubborn(Cluster::new(2, 3), 3);
         (0..3).filter(|&h| h != lost).for_each(|host| case.cluster.set_temper(host, Temper::Obeys));
         fault(&mut case, lost);
-        // A host whose packets still arrive is waited for, or given a seat that it cannot take.
+        // A host whose packets still arrive is waited for, or given a rank that it cannot take.
         let (number, silences) = [(1, 1), (1, 1), (1, 1), (1, 1), (1, 2), (2, 2)][index];
         assert!(case.round(number).0 < silences * SILENCE + 2 * AT_ONCE, "case {index}");
         let signals = case.cluster.hosts[lost].launcher.workers[0].signals.iter();

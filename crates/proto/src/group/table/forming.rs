@@ -1,4 +1,4 @@
-//! The seats of a group that has not formed yet.
+//! The members of a group that has not formed yet.
 
 use std::collections::BTreeMap;
 
@@ -68,7 +68,7 @@ impl Forming {
     }
 
     /// The connections in the order of their ranks. The forming must be full.
-    pub(super) fn seat(&self) -> Vec<ConnectionId> {
+    pub(super) fn members_by_rank(&self) -> Vec<ConnectionId> {
         let mut unstated =
             self.waiting.range(WantedRank::Any(0)..).map(|(_, &connection)| connection);
         (0..self.len())
@@ -76,7 +76,7 @@ impl Forming {
             .collect()
     }
 
-    /// Members without a rank are counted in the lowest seats that are free.
+    /// Members without a rank are counted in the lowest ranks that are free.
     pub(super) fn attendance(&self, size: usize) -> Attendance {
         let (mut taken, mut left) = (self.stated.clone(), self.left.clone());
         for range in lowest_gaps(&self.stated, size, self.unstated) {

@@ -39,8 +39,8 @@ pub(super) enum Phase {
 #[derive(Debug)]
 pub(super) struct Formed {
     /// By rank, and `None` once that member has left.
-    pub(super) seats: Vec<Option<ConnectionId>>,
-    pub(super) seated: usize,
+    pub(super) slots: Vec<Option<ConnectionId>>,
+    pub(super) present: usize,
     pub(super) pending: Option<PendingCollective>,
     /// The first clean departure, which fails the group only if it calls another collective.
     pub(super) departure: Option<Failure>,
@@ -72,7 +72,7 @@ impl GroupEntry {
     pub(super) fn connections(&self) -> Vec<ConnectionId> {
         match &self.phase {
             Phase::Forming(forming) => forming.connections().collect(),
-            Phase::Formed(formed) => formed.seats.iter().flatten().copied().collect(),
+            Phase::Formed(formed) => formed.slots.iter().flatten().copied().collect(),
         }
     }
 
@@ -88,7 +88,7 @@ impl GroupEntry {
     pub(super) fn holder_of(&self, rank: usize) -> Option<ConnectionId> {
         match &self.phase {
             Phase::Forming(forming) => forming.holder_of(rank),
-            Phase::Formed(formed) => formed.seats[rank],
+            Phase::Formed(formed) => formed.slots[rank],
         }
     }
 
@@ -129,9 +129,9 @@ impl GroupEntry {
         let Attendance { size, missing, mut left } = self.attendance();
         let waiting_in = match &self.phase {
             Phase::Forming(_) => Some("join".to_owned()),
-            Phase::Formed(Formed { seats, pending, .. }) => {
+            Phase::Formed(Formed { slots, pending, .. }) => {
                 budget.spend(size * PER_ENTRY);
-                left = (0..size).filter(|&rank| seats[rank].is_none()).collect();
+                left = (0..size).filter(|&rank| slots[rank].is_none()).collect();
                 pending.as_ref().map(|pending| pending.opened_by.1.to_string())
             }
         };

@@ -62,7 +62,7 @@ impl GroupTable {
         match action {
             Some(MonitorAction::Notify(notices)) => {
                 caller.budget.spend(size * PER_KEY);
-                for (&member, notice) in formed.seats.iter().flatten().zip(notices) {
+                for (&member, notice) in formed.slots.iter().flatten().zip(notices) {
                     post(connections, member, &GroupNotice::Round(notice));
                 }
             }

@@ -119,8 +119,8 @@ impl Job {
     pub(super) fn cost_of(announcement: &Announcement) -> usize {
         let recorded = announcement.introduction.iter().map(|told| &told.recorded);
         let rounds = recorded.chain([&announcement.report.standing]).filter_map(Standing::round);
-        let seats = rounds.map(|round| round.size).max().unwrap_or(0);
-        JOB_COST + announcement.job.len() + NodeTable::cost_of(&announcement.process) + seats
+        let slots = rounds.map(|round| round.size).max().unwrap_or(0);
+        JOB_COST + announcement.job.len() + NodeTable::cost_of(&announcement.process) + slots
     }
 
     pub(super) fn cost(&self) -> usize {
@@ -203,7 +203,7 @@ impl Job {
     fn forms_at(&self) -> Option<Instant> {
         let (waiting, NodeCount { min, max }) = (self.nodes.waiting_count(), self.rules.nodes);
         let may_form = self.is_gathering() && waiting >= min && !self.awaits_answer();
-        // A node with no rank should not take the seat of one that is about to come and state it.
+        // A node with no rank should not take the place of one that is about to come and state it.
         let awaits_stated = min == max && (1..max).contains(&self.nodes.stating_count());
         may_form.then(|| self.settles_at(self.is_settled || (waiting >= max && !awaits_stated)))
     }

@@ -43,7 +43,7 @@ pub(super) enum Role {
     Member,
     /// It is back from the job's last round.
     Survivor,
-    /// It is not back from some other round, or cannot take a seat yet.
+    /// It is not back from some other round, or cannot join a round yet.
     Straggler,
 }
 

@@ -5,17 +5,17 @@ use crate::job::message::NodeCount;
 
 /// The members in the order of their ranks. At least `count.min` nodes must be waiting.
 pub(super) fn plan(nodes: &NodeTable, count: NodeCount) -> Vec<&NodeEntry> {
-    let everyone = seat(nodes.waiting().collect(), count);
+    let everyone = assign_ranks(nodes.waiting().collect(), count);
     let is_cut_off = |node: &NodeEntry| node.cannot_reach == Some(everyone[0].id);
     if !everyone.iter().copied().any(is_cut_off) {
         return everyone;
     }
     // If too few are left without them, they all try again. The fault may have passed.
     let reachable: Vec<_> = nodes.waiting().filter(|node| !is_cut_off(node)).collect();
-    if reachable.len() >= count.min { seat(reachable, count) } else { everyone }
+    if reachable.len() >= count.min { assign_ranks(reachable, count) } else { everyone }
 }
 
-fn seat(mut nodes: Vec<&NodeEntry>, count: NodeCount) -> Vec<&NodeEntry> {
+fn assign_ranks(mut nodes: Vec<&NodeEntry>, count: NodeCount) -> Vec<&NodeEntry> {
     let is_fixed = count.min == count.max;
     // The sorts are stable, so the order of arrival decides the rest.
     nodes
@@ -27,13 +27,13 @@ fn seat(mut nodes: Vec<&NodeEntry>, count: NodeCount) -> Vec<&NodeEntry> {
         return nodes;
     }
 
-    let (mut seats, mut unseated) = (vec![None; nodes.len()], Vec::new());
+    let (mut slots, mut unranked) = (vec![None; nodes.len()], Vec::new());
     for node in nodes {
-        match node.stated_rank.or(last_rank(node)).and_then(|rank| seats.get_mut(rank)) {
-            Some(seat @ None) => *seat = Some(node),
-            _ => unseated.push(node),
+        match node.stated_rank.or(last_rank(node)).and_then(|rank| slots.get_mut(rank)) {
+            Some(slot @ None) => *slot = Some(node),
+            _ => unranked.push(node),
         }
     }
-    let mut unseated = unseated.into_iter();
-    seats.into_iter().filter_map(|seat| seat.or_else(|| unseated.next())).collect()
+    let mut unranked = unranked.into_iter();
+    slots.into_iter().filter_map(|slot| slot.or_else(|| unranked.next())).collect()
 }

@@ -68,7 +68,7 @@ impl Cluster {
     pub(super) fn check_verdict(&self, host: usize, verdict: &Verdict) {
         let (Some(rank), true) = (verdict.rank(), verdict.is_certain()) else { return };
         let store = &self.rounds[self.hosts[host].round.unwrap().0];
-        let (node, member) = store.seat_of(rank);
+        let (node, member) = store.node_of(rank);
         let has_gone = store.gone_first.contains(&node) || !self.hosts[member].is_alive();
         assert!(store.failed_ranks.contains(&rank) || has_gone, "{verdict}");
     }

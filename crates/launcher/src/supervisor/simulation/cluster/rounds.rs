@@ -15,7 +15,7 @@ use crate::supervisor::Event;
 pub(crate) struct Store {
     pub(crate) round: RoundInfo,
     /// By rank, the host that has been assigned it, and its connection.
-    pub(crate) seats: BTreeMap<usize, (usize, Connection)>,
+    pub(crate) slots: BTreeMap<usize, (usize, Connection)>,
     pub(crate) formed_at: Option<Instant>,
     pub(crate) ending: Option<Ending>,
     monitor: Option<Monitor>,
@@ -33,7 +33,7 @@ pub(crate) struct Connection {
     downward: VecDeque<Downward>,
     has_joined: bool,
     has_relay: bool,
-    /// Whether the member has closed it, and until when it waits for its seat.
+    /// Whether the member has closed it, and until when it waits for the round to form.
     is_closed: bool,
     deadline: Option<Instant>,
 }
@@ -49,7 +49,7 @@ pub(super) enum Upward {
 
 #[derive(Debug, Clone)]
 enum Downward {
-    Seated,
+    Formed,
     Notice(RoundNotice),
     Failed(Ending),
     RelayOpened,
@@ -58,18 +58,18 @@ enum Downward {
 
 impl Store {
     pub(super) fn has_succeeded(&self) -> bool {
-        let size: usize = self.seats.values().map(|&(host, _)| usize::from(workers_of(host))).sum();
+        let size: usize = self.slots.values().map(|&(host, _)| usize::from(workers_of(host))).sum();
         self.succeeded_ranks.len() == size
     }
 
     /// The node that has the worker with `rank`, and its host.
-    pub(super) fn seat_of(&self, rank: usize) -> (usize, usize) {
+    pub(super) fn node_of(&self, rank: usize) -> (usize, usize) {
         let mut end = 0;
         let has_rank = |(_, (host, _)): &(&usize, &(usize, Connection))| {
             end += usize::from(workers_of(*host));
             rank < end
         };
-        self.seats.iter().find(has_rank).map(|(&node, seat)| (node, seat.0)).unwrap()
+        self.slots.iter().find(has_rank).map(|(&node, slot)| (node, slot.0)).unwrap()
     }
 
     fn lead(&self) -> usize {
@@ -77,14 +77,14 @@ impl Store {
     }
 
     fn take(&mut self, rank: usize, message: Upward, flaw: Option<Flaw>, now: Instant) {
-        let (host, connection) = self.seats.get_mut(&rank).unwrap();
+        let (host, connection) = self.slots.get_mut(&rank).unwrap();
         match message {
             Upward::Join => {
                 connection.has_joined = true;
-                if self.seats.values().filter(|(_, c)| c.has_joined).count() == self.round.size {
+                if self.slots.values().filter(|(_, c)| c.has_joined).count() == self.round.size {
                     (self.formed_at, self.monitor) =
                         (Some(now), Some(Monitor::new(self.round.size, now)));
-                    self.broadcast(|_| true, &Downward::Seated);
+                    self.broadcast(|_| true, &Downward::Formed);
                 }
             }
             Upward::Call(call) => self.call(rank, call, flaw, now),
@@ -97,7 +97,7 @@ impl Store {
             }
             Upward::Relay(message) => {
                 let lead =
-                    self.seats.get_mut(&0).map(|(_, lead)| lead).filter(|lead| lead.has_relay);
+                    self.slots.get_mut(&0).map(|(_, lead)| lead).filter(|lead| lead.has_relay);
                 lead.into_iter()
                     .for_each(|lead| lead.downward.push_back(Downward::Relay(message.clone())));
             }
@@ -113,7 +113,7 @@ impl Store {
         let Some(monitor) = &mut self.monitor else { return };
         match monitor.handle_input(rank, call, now).unwrap() {
             Some(MonitorAction::Notify(notices)) => {
-                for ((_, connection), &notice) in self.seats.values_mut().zip(&notices) {
+                for ((_, connection), &notice) in self.slots.values_mut().zip(&notices) {
                     connection.downward.push_back(Downward::Notice(notice));
                 }
                 if notices[0] == RoundNotice::AllFinished && flaw == Some(Flaw::NoAcknowledgements)
@@ -140,7 +140,7 @@ impl Store {
     }
 
     fn broadcast(&mut self, is_wanted: impl Fn(&Connection) -> bool, message: &Downward) {
-        let connections = self.seats.values_mut().map(|(_, connection)| connection);
+        let connections = self.slots.values_mut().map(|(_, connection)| connection);
         connections.filter(|c| is_wanted(c)).for_each(|c| c.downward.push_back(message.clone()));
     }
 }
@@ -149,12 +149,12 @@ impl Cluster {
     pub(super) fn join(&mut self, host: usize, round: RoundInfo, rank: usize) {
         let index = self.rounds.iter().position(|store| store.round == round);
         let index = index.unwrap_or_else(|| {
-            let (seats, started_ranks, failed_ranks, succeeded_ranks, gone_first) =
+            let (slots, started_ranks, failed_ranks, succeeded_ranks, gone_first) =
                 Default::default();
             let (round, formed_at, ending, monitor) = (round.clone(), None, None, None);
             self.rounds.push(Store {
                 round,
-                seats,
+                slots,
                 formed_at,
                 ending,
                 monitor,
@@ -168,7 +168,7 @@ impl Cluster {
         let deadline = Some(self.now + SILENCE);
         let connection =
             Connection { upward: [Upward::Join].into(), deadline, ..Default::default() };
-        let earlier = self.rounds[index].seats.insert(rank, (host, connection));
+        let earlier = self.rounds[index].slots.insert(rank, (host, connection));
         assert!(earlier.is_none(), "rank {rank} of {round:?} is given twice");
         let own = &mut self.hosts[host];
         let last =
@@ -200,10 +200,10 @@ impl Cluster {
     /// Gives the store that `host` has, if any, its turn.
     pub(super) fn run_store(&mut self, host: usize) {
         let Some((index, 0)) = self.hosts[host].round else { return };
-        let members = self.rounds[index].seats.iter().map(|(&rank, &(member, _))| (rank, member));
+        let members = self.rounds[index].slots.iter().map(|(&rank, &(member, _))| (rank, member));
         for (rank, member) in Vec::from_iter(members) {
             let (is_up, store) = (self.passes(member, host), &mut self.rounds[index]);
-            while let Some(message) = (store.seats.get_mut(&rank).unwrap().1.upward)
+            while let Some(message) = (store.slots.get_mut(&rank).unwrap().1.upward)
                 .pop_front_if(|_| is_up && (member == host || !self.dice.one_in(4)))
             {
                 store.take(rank, message, self.flaw, self.now);
@@ -213,7 +213,7 @@ impl Cluster {
         if let Some(rank) =
             store.monitor.as_ref().and_then(|monitor| monitor.silent_member(self.now))
         {
-            let process = process(store.seats[&rank].0);
+            let process = process(store.slots[&rank].0);
             store.end(Ending::Lost { rank, process, how: Departure::Silent });
         }
     }
@@ -232,7 +232,7 @@ impl Cluster {
             let (deadline, has_joined) = (connection.deadline, connection.has_joined);
             let own = &mut self.hosts[host];
             match (message, deadline) {
-                (Some(Downward::Seated), _) => {
+                (Some(Downward::Formed), _) => {
                     own.node.formed(now);
                     own.launcher
                         .events
@@ -271,7 +271,7 @@ impl Cluster {
     /// That of the host to its round's store, unless it has closed it.
     fn connection(&mut self, host: usize) -> Option<&mut Connection> {
         let (index, rank) = self.hosts[host].round?;
-        self.rounds[index].seats.get_mut(&rank).map(|(_, own)| own).filter(|own| !own.is_closed)
+        self.rounds[index].slots.get_mut(&rank).map(|(_, own)| own).filter(|own| !own.is_closed)
     }
 
     /// A lead has its store from its offer until it joins a later round, or its job ends.

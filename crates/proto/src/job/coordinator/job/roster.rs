@@ -34,9 +34,9 @@ impl Job {
             self.nodes.waiting().map(|node| (rank_of(node), &node.process)).collect();
         named.sort_by_key(|(rank, _)| rank.unwrap_or(usize::MAX));
 
-        // A node with no rank could take any seat, so then none can be called missing.
-        let seats = named.iter().map(|&(rank, _)| rank.map(|rank| rank..rank.saturating_add(1)));
-        let missing = match seats.collect::<Option<RangeSet<usize>>>() {
+        // A node with no rank could take any, so then none can be called missing.
+        let slots = named.iter().map(|&(rank, _)| rank.map(|rank| rank..rank.saturating_add(1)));
+        let missing = match slots.collect::<Option<RangeSet<usize>>>() {
             Some(taken) if count.min == count.max => {
                 Ranks::from_ranges(taken.gaps(&(0..count.max)))
             }

@@ -15,7 +15,7 @@ pub(crate) const ITEM_COST: usize = 128;
 
 #[derive(Debug, Default)]
 pub(crate) struct Relay {
-    rooms: BTreeMap<Arc<str>, Room>,
+    channels: BTreeMap<Arc<str>, Channel>,
     clients: HashMap<ConnectionId, Client>,
     /// Connections' own ids are reused, so a late answer could reach a stranger.
     by_number: HashMap<u64, ConnectionId>,
@@ -24,7 +24,7 @@ pub(crate) struct Relay {
 }
 
 #[derive(Debug, Default)]
-struct Room {
+struct Channel {
     clients: usize,
     lead: Option<ConnectionId>,
     nodes: BTreeSet<ConnectionId>,
@@ -46,12 +46,12 @@ impl Relay {
 
     /// The first job after `name` whose workers' status has been posted.
     pub(crate) fn next_posted(&self, name: Bound<&str>) -> Option<&Arc<str>> {
-        let mut rooms = self.rooms.range::<str, _>((name, Bound::Unbounded));
-        rooms.find(|(_, room)| room.posted.is_some()).map(|(name, _)| name)
+        let mut channels = self.channels.range::<str, _>((name, Bound::Unbounded));
+        channels.find(|(_, channel)| channel.posted.is_some()).map(|(name, _)| name)
     }
 
     pub(crate) fn posted(&self, job: &str) -> Option<&WorkerStatus> {
-        self.rooms.get(job)?.posted.as_ref().map(|(_, posted)| posted)
+        self.channels.get(job)?.posted.as_ref().map(|(_, posted)| posted)
     }
 
     #[inline]
@@ -59,22 +59,22 @@ impl Relay {
         let Some(Client { job, number }) = self.clients.remove(&id) else { return };
         self.by_number.remove(&number);
         self.cost -= ITEM_COST + job.len();
-        let Some(room) = self.rooms.get_mut(&job) else { return };
-        room.lead.take_if(|lead| *lead == id);
-        room.nodes.remove(&id);
+        let Some(channel) = self.channels.get_mut(&job) else { return };
+        channel.lead.take_if(|lead| *lead == id);
+        channel.nodes.remove(&id);
         self.cost -=
-            room.posted.take_if(|(poster, _)| *poster == id).map_or(0, |(_, b)| cost_of(&b));
-        room.clients -= 1;
-        if room.clients == 0 {
-            self.rooms.remove(&job);
+            channel.posted.take_if(|(poster, _)| *poster == id).map_or(0, |(_, b)| cost_of(&b));
+        channel.clients -= 1;
+        if channel.clients == 0 {
+            self.channels.remove(&job);
         }
     }
 
     pub(crate) fn room_count(&self) -> usize {
-        self.rooms.len()
+        self.channels.len()
     }
 
-    /// The job whose room a connection is in, and its number there.
+    /// The job whose channel a connection is in, and its number there.
     pub(crate) fn client(&self, id: ConnectionId) -> Option<(Arc<str>, u64)> {
         self.clients.get(&id).map(|client| (Arc::clone(&client.job), client.number))
     }
@@ -88,22 +88,24 @@ impl Relay {
         fits: impl FnOnce(usize, usize) -> bool,
     ) {
         let (cost, old) = (cost_of(&posted), self.posted(job).map_or(0, cost_of));
-        if let Some(room) = self.rooms.get_mut(job).filter(|_| fits(cost, old)) {
-            room.posted = Some((id, posted));
+        if let Some(channel) = self.channels.get_mut(job).filter(|_| fits(cost, old)) {
+            channel.posted = Some((id, posted));
             self.cost = self.cost + cost - old;
         }
     }
 
     pub(crate) fn open(&mut self, id: ConnectionId, job: &str, role: Role) {
         // A guest may know the job only from the status, where its name is escaped.
-        let is_escaped = role == Role::Guest && job.contains('\\') && !self.rooms.contains_key(job);
-        let known = is_escaped.then(|| self.rooms.keys().find(|name| shown(name) == job)).flatten();
+        let is_escaped =
+            role == Role::Guest && job.contains('\\') && !self.channels.contains_key(job);
+        let known =
+            is_escaped.then(|| self.channels.keys().find(|name| shown(name) == job)).flatten();
         let (job, number) = (known.cloned().unwrap_or_else(|| job.into()), self.next_number);
-        let room = self.rooms.entry(Arc::clone(&job)).or_default();
-        room.clients += 1;
+        let channel = self.channels.entry(Arc::clone(&job)).or_default();
+        channel.clients += 1;
         match role {
-            Role::Lead => _ = room.nodes.insert(*room.lead.insert(id)),
-            Role::Node => _ = room.nodes.insert(id),
+            Role::Lead => _ = channel.nodes.insert(*channel.lead.insert(id)),
+            Role::Node => _ = channel.nodes.insert(id),
             Role::Guest => {}
         }
         self.cost += ITEM_COST + job.len();
@@ -114,8 +116,8 @@ impl Relay {
 
     pub(crate) fn addressees(&self, job: &str, target: Target) -> Vec<ConnectionId> {
         match target {
-            Target::Lead => Vec::from_iter(self.rooms[job].lead),
-            Target::Nodes => self.rooms[job].nodes.iter().copied().collect(),
+            Target::Lead => Vec::from_iter(self.channels[job].lead),
+            Target::Nodes => self.channels[job].nodes.iter().copied().collect(),
             Target::Client(number) => Vec::from_iter(self.by_number.get(&number).copied()),
         }
     }
