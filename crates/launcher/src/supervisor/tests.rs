@@ -154,6 +154,7 @@ fn a_fault_or_a_signal_before_the_job_ends_the_launcher_without_joining() {
     steps.expect(WRITTEN, "Exit 2");
 
     let mut steps = Steps::preloading();
+    steps.expect(Event::Signal(Request::Forward(SIGUSR1)), "Forward");
     steps.expect(stop(SIGTERM), "FlushOutput");
     steps.expect(WRITTEN, "Exit 143");
 }
@@ -199,6 +200,12 @@ fn a_signal_bounds_the_waits_for_the_job_and_for_the_output() {
     assert_eq!(steps.supervisor.next_timeout(), None);
     steps.expect(stop(SIGINT), "");
     steps.expect_after(LONG_GRACE, "AbandonOutput, Exit 130");
+
+    // Whoever has stopped the job needs no reason for its end.
+    let mut steps = Steps::preloading();
+    steps.expect(Event::Preloaded, "Join");
+    steps.expect(stop(SIGTERM), "Leave");
+    steps.expect(Event::JobOver(JobEnd::Error(usage())), "FlushOutput");
 }
 
 #[test]
@@ -235,11 +242,13 @@ fn the_grace_is_long_only_if_nothing_has_failed() {
         (lost(Departure::Disconnected), SHORT_GRACE, "Say, SaveVerdict"),
         (lost(Departure::Silent), SHORT_GRACE, "Say"),
     ] {
-        let (mut steps, is_silence) = (Steps::working(0), ending.is_silence());
+        let (is_silence, is_failure) = (ending.is_silence(), ending.is_failure());
+        let mut steps = Steps::working(0);
         steps.expect(Event::RoundEnded(ending), "SIGTERM, ArmWatchdog");
         steps.expect(Event::Broken(usage()), "");
         steps.expect_after(grace, "Say, SIGKILL");
         steps.expect(Event::ProcessesGone, &format!("DisarmWatchdog, {report}, CloseRound, Ready"));
+        assert_eq!(steps.said.ends_with("; restart 1 of 1"), is_failure);
         let next = if is_silence { "OfferVerdict, OpenRelay" } else { "OpenRelay" };
         steps.expect(Event::RoundFormed(round(1), 1), next);
     }
@@ -253,6 +262,10 @@ fn the_jobs_end_stops_a_round_that_has_not_heard_of_it() {
     let report = "DisarmWatchdog, SaveVerdict, CloseRound, WriteErrorFile, Say, FlushOutput";
     steps.expect(Event::ProcessesGone, report);
     steps.has_said("which had ranks 0-1");
+
+    let mut steps = Steps::working(1);
+    steps.expect(Event::RoundEnded(lost(Departure::Disconnected)), "SIGTERM, ArmWatchdog");
+    steps.expect(Event::ProcessesGone, "DisarmWatchdog, SaveVerdict, CloseRound, Ready");
 
     let mut steps = Steps::working(0);
     steps.expect(Event::JobOver(JobEnd::Error(usage())), "SIGTERM, ArmWatchdog");
@@ -278,6 +291,17 @@ fn a_round_whose_lead_gives_no_ranks_that_fit_is_failed() {
     let time = 2 * crate::diagnosis::lead::HELLO_TIMEOUT;
     steps.expect_after(time, "Propose, SIGTERM, ArmWatchdog");
     steps.expect(layout(2), "");
+
+    Steps::greeting(1, 0).expect(Event::RelayFailed(usage()), "Propose, SIGTERM, ArmWatchdog");
+}
+
+#[test]
+fn only_the_node_that_the_lead_names_fails_the_round_with_its_verdict() {
+    let mut steps = Steps::working(0);
+    for (node, actions) in [(0, ""), (1, "Propose, SIGTERM, ArmWatchdog")] {
+        let verdict = Box::new(Verdict::of_ending(&Ending::Grown, None));
+        steps.expect(from_lead(ToNodes::Verdict { node, verdict }), actions);
+    }
 }
 
 #[test]
