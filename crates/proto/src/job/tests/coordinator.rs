@@ -284,6 +284,85 @@ fn of_a_nodes_two_connections_the_newer_counts_whichever_speaks_last() {
 }
 
 #[test]
+fn no_extension_reaches_past_the_deadline_for_stopping() {
+    let mut script = Script::running(1, 2);
+    script.come_back(0, Ending::Grown);
+    for (time, is_given) in [(SILENCE, true), (SECOND, false)] {
+        script.now += time;
+        script.call(1, JobCall::Extend);
+        assert_eq!(script.notices().contains(&(1, JobNotice::Extended(SILENCE))), is_given);
+    }
+}
+
+#[test]
+fn spares_hear_at_once_of_a_rounds_end_and_its_members_which_ending_counts() {
+    let (mut script, silence) = (Script::running(2, 2), lost(1, Departure::Silent));
+    script.arrive(2);
+    script.come_back(0, silence.clone());
+    assert_eq!(script.notices().last(), Some(&(2, JobNotice::Gathering)));
+    script.come_back(1, lost(0, Departure::Silent));
+    let settled = JobNotice::Settled(script.round.id, silence);
+    assert_eq!(script.notices()[..2], [(0, settled.clone()), (1, settled)]);
+}
+
+#[test]
+fn a_node_that_stays_out_and_a_rival_that_has_gone_do_not_count() {
+    let mut script = Script::running(2, 2);
+    let back = Standing::Back(script.round.clone(), 1, Ending::Grown);
+    script.announce(1, NodeReport { stays_out: true, ..back.into() });
+    script.come_back(0, Ending::Grown);
+    assert_eq!(script.next_round(), None);
+
+    let mut script = Script::new(1, 2);
+    script.template.rank = Some(0);
+    (0..2).for_each(|peer| script.arrive(peer));
+    assert_eq!(script.notices().last(), Some(&(0, JobNotice::Ping)));
+    [1, 0].into_iter().for_each(|peer| script.coordinator.close(peer, false, script.now));
+    assert_eq!(script.notices(), []);
+}
+
+#[test]
+fn a_store_on_loopback_is_asked_for_again_once_a_node_is_on_another_host() {
+    let mut script = Script::new(1, 1);
+    script.arrive(0);
+    script.template.coordinator = [10, 0, 0, 1].into();
+    script.arrive(1);
+    script.call(0, JobCall::Hosting { address: String::new(), is_loopback: true, run: 1 });
+    let coordinator = Some(script.template.coordinator);
+    assert_eq!(script.notices().last(), Some(&(0, JobNotice::Lead { coordinator })));
+}
+
+#[test]
+fn what_a_node_or_etcd_says_of_another_run_or_round_does_not_end_this_one() {
+    let mut script = Script::running(1, 1);
+    script.come_back(0, Ending::Grown);
+    script.next_round().unwrap();
+    let (own, id) = (script.round.clone(), script.round.id);
+    let other = |id| Standing::Back(RoundInfo { id, ..own.clone() }, 0, Ending::Grown);
+    let (older, foreign) = (RoundId { number: 0, ..id }, RoundId { run: 99, number: 5, ..id });
+
+    script.announce(1, other(foreign).into());
+    assert_eq!(script.notices().last(), Some(&(1, JobNotice::Over(Outcome::Superseded))));
+    for (peer, id) in [(2, older), (3, foreign)] {
+        script.template.introduction =
+            Some(Introduction { is_elected: false, recorded: other(id) });
+        script.arrive(peer);
+        let last = script.notices().pop();
+        assert!(matches!(last, Some((_, JobNotice::Standby { round, .. })) if round == own));
+    }
+}
+
+#[test]
+fn newcomers_alone_do_not_wait_for_a_round_that_may_have_succeeded() {
+    let mut script = Script::new(1, 1);
+    script.announce(0, Standing::Back(round(), 1, lost(0, Departure::Silent)).into());
+    script.arrive(1);
+    assert_eq!(script.next_round(), None);
+    script.coordinator.close(0, false, script.now);
+    assert_eq!(script.next_round(), Some((Duration::ZERO, vec![1])));
+}
+
+#[test]
 fn a_coordinator_remembers_eight_runs_of_a_job_and_256_jobs_for_a_day() {
     let (mut script, mut rounds) = (Script::new(1, 1), Vec::new());
     let finish = |script: &mut Script| {

@@ -76,3 +76,13 @@ fn a_node_whose_run_has_no_record_follows_nobody_and_gives_up_after_the_silence_
         assert_eq!((election.leader(), node.job_outcome()), (None, outcome));
     }
 }
+
+#[test]
+fn a_member_that_has_missed_its_assignment_vouches_that_the_round_has_not_formed() {
+    let (now, mut view) = (Instant::now(), view(Some(round())));
+    view.record.iter_mut().for_each(|stored| stored.record.members = vec![0, 1]);
+    let (mut election, mut node) = follower(now);
+    read(&mut election, &mut node, &view, now + SECOND);
+    let ending = Ending::NotFormed(Obstacle::CoordinatorLost);
+    assert_eq!(*node.standing(), Standing::Back(round(), 1, ending));
+}

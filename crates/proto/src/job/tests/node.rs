@@ -72,3 +72,17 @@ fn a_node_ignores_what_is_about_another_round_or_one_that_it_has_left() {
     node.handle_input(JobNotice::Assigned(round(), 1), now).unwrap();
     assert_eq!(node.poll_output(), None);
 }
+
+#[test]
+fn a_node_with_no_coordinator_reports_the_last_failure_unless_it_may_be_the_one_cut_off() {
+    for (rank, how, is_sure) in [(0, Departure::Disconnected, true), (0, Departure::Silent, false)]
+    {
+        let (now, ending) = (Instant::now(), Ending::Lost { rank, process: process(), how });
+        let (mut node, _) = node("job", now);
+        node.handle_input(JobNotice::Assigned(RoundInfo { restarts: 1, ..round() }, 1), now)
+            .unwrap();
+        node.disconnected(true, now);
+        node.not_joined(ending.clone(), now);
+        assert_eq!(node.job_outcome(), is_sure.then_some(&Outcome::Failed(ending)));
+    }
+}
