@@ -64,4 +64,4 @@ def test_recovery_times(tmp_path: Path) -> None:
             folder.mkdir()
         times = [seconds(event, folder) for folder in folders]
         print(f"| {name} | {statistics.median(times):.2f} | {max(times):.2f} |")
-        assert max(times) < 10 + 2
+        assert max(times) < 10 + 0.5

@@ -7,7 +7,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -96,7 +96,9 @@ class Job:
 
     def kill_worker(self) -> Repair:
         for pid in sorted(self.workers())[:1]:
-            os.kill(pid, signal.SIGKILL)
+            # Another fault may just have ended it.
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         return lambda: None
 
     def cut(self, hosts: list[Host]) -> Repair:

@@ -105,9 +105,10 @@ impl StoreLink {
         })
     }
 
-    /// Makes each end give the other up after `silence`, by heartbeats.
-    pub fn with_heartbeats(self, silence: Duration) -> Self {
-        Self { heartbeats: Some(Box::new(Heartbeats::new(silence))), ..self }
+    /// Sends heartbeats. The store then gives this end up after `silence`, and this end the store
+    /// after `patience`.
+    pub fn with_heartbeats(self, silence: Duration, patience: Duration) -> Self {
+        Self { heartbeats: Some(Box::new(Heartbeats::new(silence, patience))), ..self }
     }
 
     /// A quarter of the buffer, since Linux reports double and spends some on bookkeeping.

@@ -377,3 +377,10 @@ fn an_exit_that_follows_the_watchdogs_signal_is_no_success() {
     steps.expect(Event::WatchdogFired, "Lapse, Say, SIGTERM, ArmWatchdog");
     steps.expect(exited(3, true), "");
 }
+
+#[test]
+fn a_launcher_that_thaws_does_not_claim_the_watchdogs_kill() {
+    let mut steps = Steps::working(0);
+    steps.now += SILENCE;
+    steps.expect(Event::WatchdogFired, "Lapse, Say, SIGTERM, ArmWatchdog, SIGKILL");
+}

@@ -183,7 +183,10 @@ impl Workers {
     }
 
     fn kill(&mut self, is_for_lease: bool, context: &mut Context, now: Instant) {
-        if let Stage::Stopping(stop) = &self.stage {
+        // If the lease had ended before the stop began, the watchdog has killed them already.
+        if let Stage::Stopping(stop) = &self.stage
+            && self.lease.is_none_or(|lease| stop.began < lease.kill_at())
+        {
             stop.report_kill(self.running.iter(), is_for_lease, context, now);
         }
         context.act(Action::Stop { signal: SIGKILL, except: BTreeSet::new() });

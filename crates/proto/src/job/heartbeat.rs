@@ -6,13 +6,15 @@ use musterpoint_util::after;
 
 use crate::wire::op;
 
-/// A pause or an outage of up to four fifths of the silence is then ridden out.
-const BEATS_PER_SILENCE: u32 = 5;
+/// A pause or an outage of up to four fifths of the patience is then ridden out.
+const BEATS_PER_PATIENCE: u32 = 5;
 
 /// Sends HEARTBEAT at intervals, and notices when the store has stopped answering.
 #[derive(Debug)]
 pub struct Heartbeat {
+    /// How long the store is to wait for this side, and how long this side waits for the store.
     silence: Duration,
+    patience: Duration,
     last_heard: Instant,
     next_beat: Instant,
     is_due: bool,
@@ -24,10 +26,10 @@ pub struct Heartbeat {
 pub struct Silent(Duration);
 
 impl Heartbeat {
-    /// Begins with a beat that is due now.
-    pub fn new(silence: Duration, now: Instant) -> Self {
-        let next_beat = after(now, silence / BEATS_PER_SILENCE);
-        Self { silence, last_heard: now, next_beat, is_due: true }
+    /// Begins with a beat that is due now. `patience` is at most `silence`.
+    pub fn new(silence: Duration, patience: Duration, now: Instant) -> Self {
+        let next_beat = after(now, patience / BEATS_PER_PATIENCE);
+        Self { silence, patience, last_heard: now, next_beat, is_due: true }
     }
 
     /// Notes that the store has sent something.
@@ -37,16 +39,16 @@ impl Heartbeat {
 
     /// When to call [`handle_timeout`](Self::handle_timeout).
     pub fn next_timeout(&self) -> Instant {
-        self.next_beat.min(after(self.last_heard, self.silence))
+        self.next_beat.min(after(self.last_heard, self.patience))
     }
 
     /// Acts on the time. Pass in all input that has arrived first.
     pub fn handle_timeout(&mut self, now: Instant) -> Result<(), Silent> {
-        if now >= after(self.last_heard, self.silence) {
-            return Err(Silent(self.silence));
+        if now >= after(self.last_heard, self.patience) {
+            return Err(Silent(self.patience));
         }
         if now >= self.next_beat {
-            (self.is_due, self.next_beat) = (true, after(now, self.silence / BEATS_PER_SILENCE));
+            (self.is_due, self.next_beat) = (true, after(now, self.patience / BEATS_PER_PATIENCE));
         }
         Ok(())
     }

@@ -162,7 +162,9 @@ impl CoordinatorLink {
             socket: link.duplicate().ok(),
         });
         let address = self.addrs.insert(link.addrs).1.ip();
-        self.state = State::Connected(Box::new(link.with_heartbeats(self.job.silence)));
+        let (silence, patience) = (self.job.silence, self.locator.patience());
+        self.state =
+            State::Connected(Box::new(link.with_heartbeats(silence, patience.min(silence))));
         node.connected(address, now());
     }
 

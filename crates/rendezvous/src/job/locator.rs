@@ -6,6 +6,7 @@ mod fixed;
 
 use std::sync::Weak;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use musterpoint_proto::job::election::Revision;
@@ -33,6 +34,11 @@ pub(super) trait Locator: Send {
 
     /// Connects to that coordinator. The future is not polled before `start`.
     fn dial(&self, node: &Node, start: Instant) -> Option<Dial>;
+
+    /// How long to stay with a coordinator that is silent, if that is less than the silence time.
+    fn patience(&self) -> Duration {
+        Duration::MAX
+    }
 
     /// The coordinator, if it runs in this process.
     fn hosted(&self) -> Weak<Server>;

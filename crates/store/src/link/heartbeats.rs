@@ -17,8 +17,8 @@ pub(super) struct Heartbeats {
 }
 
 impl Heartbeats {
-    pub(super) fn new(silence: Duration) -> Self {
-        let heartbeat = Heartbeat::new(silence, now());
+    pub(super) fn new(silence: Duration, patience: Duration) -> Self {
+        let heartbeat = Heartbeat::new(silence, patience, now());
         Self { timer: expiry(heartbeat.next_timeout().into()).boxed(), heartbeat }
     }
 

@@ -86,3 +86,14 @@ fn a_node_with_no_coordinator_reports_the_last_failure_unless_it_may_be_the_one_
         assert_eq!(node.job_outcome(), is_sure.then_some(&Outcome::Failed(ending)));
     }
 }
+
+#[test]
+fn a_client_may_give_a_silent_store_up_sooner_than_it_asks_to_be_given_up() {
+    let start = Instant::now();
+    let mut heartbeat = Heartbeat::new(SILENCE, 50 * SECOND, start);
+    assert_eq!(heartbeat.poll_transmit().unwrap()[1..], 100_000_u64.to_le_bytes());
+    assert_eq!(heartbeat.next_timeout(), start + 10 * SECOND);
+    heartbeat.handle_input(start + SECOND);
+    assert!(heartbeat.handle_timeout(start + 50 * SECOND).is_ok());
+    assert!(heartbeat.handle_timeout(start + 51 * SECOND).is_err());
+}

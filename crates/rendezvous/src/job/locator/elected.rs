@@ -192,6 +192,11 @@ impl Locator for Elected {
         Some(dial.boxed())
     }
 
+    /// By then another may be elected, which must outwait this one's extensions before the next round.
+    fn patience(&self) -> Duration {
+        self.election.ttl()
+    }
+
     fn hosted(&self) -> Weak<Server> {
         self.hosted.as_ref().map(|(server, _)| Arc::downgrade(server)).unwrap_or_default()
     }
