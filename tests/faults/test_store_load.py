@@ -35,7 +35,14 @@ FULL = b"\x02\x01"
 
 @contextmanager
 def store(max_mib):
-    command = [os.environ.get("MUSTERPOINT_OPTIMISED", "musterpoint"), "serve", "--listen", "127.0.0.1:0", "--max-memory", f"{max_mib}MiB"]
+    command = [
+        os.environ.get("MUSTERPOINT_OPTIMISED", "musterpoint"),
+        "serve",
+        "--listen",
+        "127.0.0.1:0",
+        "--max-memory",
+        f"{max_mib}MiB",
+    ]
     with running("prlimit", f"--as={1 << 30}", *command) as server:
         server.port = port_of(server)
         server.idle_mib = resident_mib(server)

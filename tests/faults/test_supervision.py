@@ -216,7 +216,7 @@ def test_training_goes_on_when_the_log_folder_has_no_inode_left(tmp_path):
 @pytest.mark.measurement
 def test_ten_times_the_launchers_send_about_ten_times_the_bytes(hosts):
     program, sent = os.environ["MUSTERPOINT_OPTIMISED"], []
-    for host, count in zip(hosts, (30, 300)):
+    for host, count in zip(hosts, (30, 300), strict=False):
         port_of(host.start(f"{program} serve --listen 127.0.0.1:29400"))
         # Heartbeats and reports of progress depend on how long it takes to start so many.
         options = f"--nodes {count} --silence 10m --store 127.0.0.1:29400"
@@ -237,7 +237,9 @@ def test_a_restart_costs_the_same_beside_two_thousand_other_processes():
         return after.children_user + after.children_system - before.children_user - before.children_system
 
     alone = cpu_seconds()
-    with running("sh", "-c", "trap 'kill $all' EXIT; for _ in $(seq 2000); do sleep 99 & all=\"$all $!\"; done; echo; read _") as crowd:
+    with running(
+        "sh", "-c", "trap 'kill $all' EXIT; for _ in $(seq 2000); do sleep 99 & all=\"$all $!\"; done; echo; read _"
+    ) as crowd:
         crowd.stdout.readline()
         crowded = cpu_seconds()
         crowd.stdin.close()
