@@ -205,7 +205,7 @@ impl IndexMut<ConnectionId> for Connections {
 pub enum StoreAction {
     /// Give this connection a turn, unless it has been closed since.
     Wake(ConnectionId),
-    /// A wait of this connection has ended. Call [`Store::send_releases`].
+    /// A wait of this connection has ended. Call [`send_releases`](crate::server::Store::send_releases).
     Released(ConnectionId),
     /// The store has forgotten everything, since its last client has gone.
     Reset,
@@ -223,7 +223,7 @@ pub enum CloseReason {
     /// The connection was admitted only to look at the status.
     #[error(transparent)]
     OpenFileLimit(#[from] OpenFileLimit),
-    /// The connection took the buffers past [`Config::max_buffered`].
+    /// The connection took the buffers past [`max_buffered`](crate::server::Config::max_buffered).
     #[error("unfinished requests and unread replies exceed {0} bytes")]
     TooMuchBuffered(usize),
     /// The client held memory for a large request without sending it.
