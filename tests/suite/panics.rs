@@ -133,5 +133,5 @@ async fn a_jobs_task() {
     let coordinator = serve(store::Server::builder()).await;
     let builder = rendezvous::Job::builder("job", 2..=2).on_progress(|_| panic!("injected"));
     let mut job = builder.join(coordinator.local_addr()).unwrap();
-    assert_says(soon(job.next_round()).await.unwrap_err(), PANICKED);
+    assert_says(soon(job.next_round()).await.unwrap_err(), &["panicked", "injected"]);
 }
