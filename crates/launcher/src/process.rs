@@ -144,6 +144,9 @@ impl Processes {
         let is_empty =
             |group: &Pid| !self.ranks.contains_key(group) && killpg(*group, None).is_err();
         self.groups.extract_if(is_empty).for_each(|group| self.watchdog.sender().unregister(group));
+        if self.ranks.is_empty() && !is_starting {
+            self.terminate_leftovers();
+        }
         let is_over = self.is_stopping() && self.send_stop() == 0 && !is_starting;
         if is_over {
             self.stop = None;
@@ -183,19 +186,23 @@ impl Processes {
         changes
     }
 
+    /// A shell's background processes ignore SIGINT, and would sit out the whole grace.
+    fn terminate_leftovers(&mut self) {
+        let is_ignorable = |stop: &mut Stop| ![SIGTERM, SIGKILL].contains(&stop.signal);
+        let Some(mut stop) = self.stop.take_if(is_ignorable) else { return };
+        for process in self.all() {
+            if has_missed(&process, stop.signal, stop.before.get(&process.pid))
+                && stop.sent.insert((process.pid, SIGTERM))
+            {
+                _ = kill(process.pid, SIGTERM);
+            }
+        }
+        self.stop = Some(stop);
+    }
+
     /// Gives how many targets are left.
     fn send_stop(&mut self) -> usize {
         let Some(mut stop) = self.stop.take() else { return 0 };
-        // A shell's background processes ignore SIGINT, and would sit out the whole grace.
-        if self.ranks.is_empty() && ![SIGTERM, SIGKILL].contains(&stop.signal) {
-            for process in self.all() {
-                if has_missed(&process, stop.signal, stop.before.get(&process.pid))
-                    && stop.sent.insert((process.pid, SIGTERM))
-                {
-                    _ = kill(process.pid, SIGTERM);
-                }
-            }
-        }
         let targets = self.targets();
         for &target in &targets {
             let leader = Pid::from_raw(-target.as_raw());
