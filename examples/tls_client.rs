@@ -28,7 +28,9 @@ async fn main() -> anyhow::Result<()> {
     let stream = Connector::new()
         .connect_with_endpoint(servers, |stream, server| tls.connect(stream, &server.host()))
         .await?;
-    let reply: String = Framed::new(stream).json().request(&name).await?;
+    let mut server = Framed::new(stream).json();
+    let reply: String = server.request(&name).await?;
     println!("{}", reply.escape_debug());
-    Ok(())
+    // Without this, the server could not tell the end from a cut.
+    Ok(server.shutdown().await?)
 }

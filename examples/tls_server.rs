@@ -46,5 +46,5 @@ async fn welcome(stream: Stream) -> anyhow::Result<()> {
     while let Some(name) = client.recv_message().await? {
         client.send_message(&format!("hello, {name}; certificates shown: {certificates}")).await?;
     }
-    Ok(())
+    Ok(client.shutdown().await?)
 }

@@ -6,7 +6,7 @@ import struct
 SET, GET, ADD, CHECK, WAIT, NUM_KEYS, DELETE, APPEND, MULTI_GET, MULTI_SET, CANCEL_WAIT = 1, *range(3, 13)
 PING, LIST_KEYS, BARRIER, STATUS, GROUP = 13, 17, 18, 129, 130
 VALIDATE = bytes.fromhex("00cef7853c")
-HELLO = b"\x80\x03\0\0\0"
+HELLO = b"\x80\x04\0\0\0"
 SYNC = b"\xf1\xf2\xf3\xf4"
 
 
@@ -85,7 +85,5 @@ def post_workers(
         status += items([number(first) + number(last) for first, last in ranges])
     status += items([text(line) for line in report]) + items([])
     connection = socket.create_connection(("127.0.0.1", port))
-    connection.sendall(
-        b"\0\xce\xf7\x85\x3c\x80\3\0\0\0" + request(135, b"\0" + text(job) + b"\0") + request(135, b"\2" + status)
-    )
+    connection.sendall(VALIDATE + HELLO + request(135, b"\0" + text(job) + b"\0") + request(135, b"\2" + status))
     return connection

@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::job::message::{Ending, JobNotice, NodeCount};
+use musterpoint_proto::job::message::{Ending, JobNotice, NodeCount, Terms};
 use musterpoint_proto::job::{Coordinator, Monitor, Node, NodeAction, RoundBreak, Settings};
 use musterpoint_proto::wire::{Process, decode};
 
@@ -12,17 +12,21 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
     let (mut coordinator, mut now) = (Coordinator::default(), Instant::now());
     let settings = Settings {
         job: String::new(),
-        nodes: NodeCount { min: 1, max: 2 },
-        max_restarts: 1,
-        settle: Duration::from_secs(1),
-        silence: Duration::from_secs(1),
+        terms: Terms {
+            nodes: NodeCount { min: 1, max: 2 },
+            max_restarts: 1,
+            settle: Duration::from_secs(1),
+            silence: Duration::from_secs(1),
+            hang_after: None,
+            has_workers: true,
+            unnamed: None,
+        },
         grace: Duration::ZERO,
         timeout: Duration::from_secs(10),
         id: 0,
         process: Process { host: String::new(), pid: 0 },
         rank: None,
         reports_progress: true,
-        has_workers: true,
     };
     // The node is peer 0, and gives the fuzzer a job to meddle with.
     let mut node = Node::new(settings, now);

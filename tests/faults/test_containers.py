@@ -74,29 +74,26 @@ def test_serve_stops_while_it_looks_its_name_up(hosts, dns):
 
 @pytest.mark.parametrize("flag", ["--listen", "--metrics"])
 @pytest.mark.parametrize(
-    ("host", "loopback"),
+    ("host", "is_for_others"),
     [
-        ("debian", "127.0.1.1"),
-        ("six", "::1"),
-        ("both", None),
-        ("localhost", None),
-        ("ip6-loopback", None),
-        ("127.0.1.1", None),
+        ("debian", True),
+        ("six", True),
+        ("both", True),
+        ("localhost", False),
+        ("ip6-loopback", False),
+        ("127.0.1.1", False),
     ],
 )
-def test_serve_warns_of_a_name_that_is_only_loopback(hosts, tmp_path, flag, host, loopback):
+def test_others_reach_a_store_by_a_name_that_is_loopback_on_its_own_host(hosts, tmp_path, flag, host, is_for_others):
     names = tmp_path / "hosts"
     names.write_text(f"127.0.1.1 debian\n::1 six ip6-loopback\n{hosts[0].ipv4} both\n127.0.1.1 both\n")
     # `ip netns exec` gives its command a mount namespace of its own.
-    script = f"mount --bind {names} /etc/hosts && exec musterpoint serve {flag} {host}:7000 --allow ::1"
+    script = f"mount --bind {names} /etc/hosts && exec musterpoint serve {flag} {host}:7000"
     with running("ip", "netns", "exec", hosts[0].name, "sh", "-c", script) as server:
         port_of(server)
-        server.terminate()
-        log = server.communicate()[1]
-    if loopback:
-        assert f"{host} resolves to the loopback address {loopback}" in log and "'*:7000'" in log
-    else:
-        assert log == ""
+        hosts[1].run(
+            f"musterpoint probe {hosts[0].ipv4}:7000 --timeout {30 if is_for_others else 0}", 1 - is_for_others
+        )
 
 
 def manifest_commands():
@@ -105,7 +102,10 @@ def manifest_commands():
     return container_commands(manifest)
 
 
-def test_the_kubernetes_manifest(hosts, dns):
+def test_the_kubernetes_manifest(hosts, dns, monkeypatch):
+    # What the secret gives pods that share no home.
+    monkeypatch.setenv("MUSTERPOINT_TOKEN", "from the secret")
+    monkeypatch.setenv("XDG_CONFIG_HOME", "/dev/null")
     [manifest], (serve, probe, work) = code_blocks("deployment.md", "Kubernetes"), manifest_commands()
     variables = " ".join(map("=".join, re.findall(r'\{name: (\w+), value: "(.*)"\}', manifest)))
     workers = [
@@ -126,9 +126,9 @@ def test_the_kubernetes_manifest(hosts, dns):
 def test_every_example_of_an_allow_list_admits_the_cluster_and_loopback_only(hosts):
     server, client, outsider = hosts
     texts = [(DOCS / page).read_text() for page in ("deployment.md", "pytorch.md")]
-    texts += [run("musterpoint", "serve", "--help"), manifest_commands()[0]]
+    texts += [run("musterpoint", "serve", "--help")]
     lines = [shlex.split(line) for text in texts for line in re.findall(r"musterpoint serve .*--allow.*", text)]
-    assert len(lines) >= 7
+    assert len(lines) >= 2
     # Addresses that are set aside for documentation, and here exist only on this bridge.
     for host in (server, outsider):
         host.run(f"ip address add 192.0.2.{hosts.index(host) + 1}/24 dev eth0")

@@ -39,7 +39,7 @@ def test_a_job_that_began_on_loopback_takes_in_a_node_from_another_host(hosts, n
     serve(hosts[0])
     first = node(hosts[0], "--nodes 1:2 --settle 0 --store 127.0.0.1:29400", 1)
     assert "at 127.0.0.1 " in line_with(first, "round 0")
-    second = node(hosts[1], f"--nodes 1:2 --store {hosts[0].ipv4}:29400", 1)
+    second = node(hosts[1], f"--nodes 1:2 --settle 0 --store {hosts[0].ipv4}:29400", 1)
     assert f"rank 0 of 2 at {hosts[0].ipv4} " in finish(first)
     assert f"rank 1 of 2 at {hosts[0].ipv4} " in finish(second)
 

@@ -52,7 +52,7 @@ def kill_at_random(store, rng, kills):
     eventually(lambda: kv("get", "never") == "0")
     stored = Counter(kv("get", "log").split())
     assert len(acknowledged) >= kills and set(acknowledged) <= set(stored) and set(stored.values()) == {1}
-    kv("delete", "--prefix", "")
+    kv("delete", "--all")
 
 
 def test_a_soak_with_random_kills_returns_to_its_baseline():

@@ -153,7 +153,8 @@ def test_a_host_that_dies_with_a_reply_on_its_way_is_dropped_within_the_keepaliv
         eventually(lambda: totals()["keys"] == 0)
 
 
-def test_a_client_that_leaves_its_buffer_full_outlasts_the_keepalive_bound(hosts):
+def test_a_client_that_leaves_its_buffer_full_outlasts_the_keepalive_bound(hosts, monkeypatch):
+    monkeypatch.setenv("MUSTERPOINT_ALLOW", "10.99.0.0/24")
     port_of(hosts[0].start(f"peer impatient-store {hosts[0].ipv4}:29500"))
     client, value = Client(29500, hosts[0].ipv4), bytes(8 << 20)
     client.send(request(SET, b"k", value) + request(GET, b"k"))

@@ -112,7 +112,7 @@ def test_a_lead_that_thaws_leaves_the_jobs_verdict_in_a_shared_log_folder(node):
 
 
 def test_a_spare_takes_over_at_once_from_the_only_member(node):
-    options = "--nodes 1 --restarts 1 --silence 1m"
+    options = "--nodes 1 --job j --restarts 1 --silence 1m"
     member = node(0, options, OBEDIENT)
     line_with(member, "round 0")
     spare = node(1, options, OBEDIENT)

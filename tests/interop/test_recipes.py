@@ -90,7 +90,9 @@ def test_systemd(start):
     socket, service = code_blocks("deployment.md", "systemd")
     port = re.search(r"ListenStream=(.*)", socket)[1]
     command = re.search(r"ExecStart=/usr/local/bin/(.*)", service)[1]
-    start("leader", f"systemd-socket-activate --listen {port} {command}")
+    # The service's user has no home, and its environment file has the clients' token.
+    settings = "--setenv XDG_CONFIG_HOME=/dev/null --setenv MUSTERPOINT_TOKEN=$(musterpoint token)"
+    start("leader", f"systemd-socket-activate {settings} --listen {port} {command}")
     for count, name in enumerate(["leader", "node-a"], 1):
         waiting = start(name, f"musterpoint kv add {count} {count} --store leader:{port}")
         assert finish(waiting) == f"{count}\n"

@@ -20,6 +20,9 @@ pub(crate) async fn tour(endpoint: &str) -> crate::Result {
     store.append("text", "b").await?;
     assert_eq!(store.compare_set("text", "wrong", "c").await?, "ab");
     assert_eq!(store.compare_set("text", "ab", "c").await?, "c");
+    for (key, desired, result) in [("text", "c", "c"), ("gone", "c", ""), ("gone", "d", "")] {
+        assert_eq!(store.compare_set(key, "c", desired).await?, result);
+    }
     assert_eq!((store.add("n", 5).await?, store.add("n", -7).await?), (5, -2));
     let large = vec![7; 8 << 20];
     store.multi_set([("empty", &[][..]), ("large", &large)]).await?;

@@ -116,7 +116,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(python):
     musterpoint.Server(address).close()
 
 
-@pytest.mark.parametrize("hosting", ["join('it', size=2, rank=0, host=True)", "Job('it', 2, rank=0)"])
+@pytest.mark.parametrize("hosting", ["join('it', size=2, rank=0, host=True)", "Job('it', 2, rank=0, silence=60)"])
 def test_nor_does_it_keep_a_members_store_open(python, musterpoint_server, hosting):
     if "host" in hosting:
         musterpoint_server.close()

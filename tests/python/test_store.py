@@ -36,6 +36,7 @@ def test_keys(store):
     store.append("é".encode(), bytearray(b"2"))
     assert (store.add("é", 30), store.add("new"), store.get("é")) == (42, 1, b"42")
     assert [store.compare_set("lock", b"", name) for name in (b"me", b"you")] == [b"me", b"me"]
+    assert [store.compare_set(key, b"me", b"me") for key in ("lock", "gone")] == [b"me", b""]
     store.multi_set({"a": memoryview(b"abc")[::2], b"\xff": b""})
     assert store.multi_get(iter([b"\xff", "a"])) == [b"", b"ac"]
     assert (store.check(["a", "lock"]), store.check("lock"), store.check(["a", "b"])) == (True, True, False)

@@ -48,20 +48,24 @@ def test_a_node_is_added_a_worker_fails_and_a_node_is_lost(node):
     finish(nodes[1])
 
 
-def test_an_agent_hosts_the_coordinator_and_a_spare_succeeds_with_the_rest(node, musterpoint_server, start):
+@pytest.mark.parametrize("name", ["--rdzv-id=job", ""])
+def test_an_agent_hosts_the_coordinator_and_a_spare_of_a_named_job_succeeds(node, musterpoint_server, start, name):
     musterpoint_server.close()
     worker = ["--no-python", "sh", "-c", "echo $RANK/$WORLD_SIZE; until [ -e done ]; do sleep 0.05; done"]
-    nodes = [node("--nnodes=2 --nproc-per-node=2", *worker) for _ in range(2)]
+    nodes = [node(f"--nnodes=2 --nproc-per-node=2 {name}", *worker) for _ in range(2)]
     assert {line_with(agent, "/") for agent in nodes * 2} == {f"{rank}/4\n" for rank in range(4)}
-    spare = node("--nnodes=2", *worker)
+    spare = node(f"--nnodes=2 {name}", *worker)
     line_with(start("musterpoint", "status", "--watch"), "spare")
+    if not name:
+        assert "different arguments" in finish(node("--nnodes=2", *worker, "more"), 1)
     Path("done").touch()
-    assert finish_all([*nodes, spare]) == [""] * 3
+    assert finish_all(nodes) == [""] * 2
+    assert finish(spare) == "" if name else "has run nothing" in finish(spare, 1)
 
 
 def test_a_node_with_no_restart_left_ends_the_job(node):
-    waiting = node("--nnodes=2 --max-restarts=5", "--no-python", "sleep", "99")
-    assert "exitcode  : 3" in finish(node("--nnodes=2", "--no-python", "sh", "-c", "exit 3"), 1)
+    waiting = node("--nnodes=2 --rdzv-id=job --max-restarts=5", "--no-python", "sleep", "99")
+    assert "exitcode  : 3" in finish(node("--nnodes=2 --rdzv-id=job", "--no-python", "sh", "-c", "exit 3"), 1)
     with within(15):
         assert "has failed, with no restart left" in finish(waiting, 1)
 

@@ -31,6 +31,8 @@ async fn kv_reads_and_writes() {
         ("delete --prefix job/", "2\n"),
         ("delete other absent", "1\n"),
         ("list", ""),
+        ("add n", "1\n"),
+        ("delete --all", "1\n"),
         ("set kept 1", ""),
     ] {
         assert_eq!(run(&format!("kv {line} --store {addr}")).await.success(), output, "{line}");
@@ -79,6 +81,8 @@ async fn the_store_comes_from_the_environment() {
             [("MUSTERPOINT_STORE", ""), ("MASTER_ADDR", "127.0.0.1\r"), ("MASTER_PORT", &port)],
             "2\n",
         ),
+        ([("MUSTERPOINT_STORE", ""), ("MASTER_ADDR", &addr), ("MASTER_PORT", "")], "3\n"),
+        ([("MUSTERPOINT_STORE", ""), ("MASTER_ADDR", &addr), ("MASTER_PORT", &port)], "4\n"),
     ] {
         let add = Process::spawn(command("musterpoint", &["kv", "add", "n"]).envs(variables));
         assert_eq!(add.finish().await.success(), count);
@@ -86,6 +90,9 @@ async fn the_store_comes_from_the_environment() {
     let list =
         Process::spawn(command("musterpoint", &["kv", "list"]).env("MUSTERPOINT_STORE", "::1:80"));
     assert_says(list.finish().await.failure(2), &["MUSTERPOINT_STORE", "brackets"]);
+    let ports = [("MASTER_ADDR", "127.0.0.1:1"), ("MASTER_PORT", "2")];
+    let list = Process::spawn(command("musterpoint", &["kv", "list"]).envs(ports));
+    assert_says(list.finish().await.failure(2), &["127.0.0.1:1 has one port, and 2 is given too"]);
 }
 
 #[tokio::test]
@@ -98,6 +105,16 @@ async fn wrong_usage_exits_2_and_shows_the_right_form() {
         ("serve --allow 10.0.0.0/33", "10.0.0.0/8"),
         ("serve --fd 3 --listen localhost:0", "cannot be used with"),
         ("kv delete", "required"),
+        ("kv delete --prefix=", "--all"),
+        ("kv list --timeout 1M", "write 1m"),
+        ("join  --size 1", "shell variable"),
+        ("serve --greeting-timeout 0", "leave the flag out"),
+        #[cfg(unix)]
+        ("run -n 1 --grace 1h30M true", "write 1h30m"),
+        #[cfg(unix)]
+        ("run -n 1 --hang-after 0 true", "leave the flag out"),
+        #[cfg(unix)]
+        ("run -n 1 --job= true", "shell variable"),
     ] {
         assert_says(run(line).await.failure(2), &[advice]);
     }
@@ -118,42 +135,20 @@ async fn a_kubernetes_service_link_in_master_port_is_explained_and_not_dialled()
 }
 
 #[tokio::test]
-async fn a_duration_in_months_gets_one_warning() {
-    let server = serve(Server::builder()).await;
-    let addr = server.local_addr();
-    let mut lines = vec!["kv list --timeout", "status --timeout", "join job --size 1 --timeout"];
-    let probe = format!("probe {addr} --timeout");
-    lines.push(&probe);
-    if cfg!(unix) {
-        lines.extend(["run -n 1 --grace", "run -n 1 --stall-after"]);
-    }
-    for line in lines {
-        let program = if line.starts_with("run") { " true" } else { "" };
-        for (duration, advice) in
-            [("1M", Some("\"1m\"")), ("1h30M", Some("\"1h30m\"")), ("1m", None), ("1month", None)]
-        {
-            let finished = run(&format!("--store {addr} {line} {duration}{program}")).await;
-            assert_eq!(finished.stderr.lines().count(), advice.iter().len(), "{finished:?}");
-            if let Some(advice) = advice {
-                assert_says(&finished.stderr, &["WARN", "M means months", advice]);
-            }
-            finished.success();
-        }
-    }
-}
+#[cfg(unix)]
+async fn input_as_people_type_it_means_the_same_as_the_clean_form() {
+    let args =
+        ["run", "-n", " 2", "--restarts", "1\n", "--grace", "5S", "--stall-after", "1Min", "true"];
+    Process::start("musterpoint", &args).finish().await.success();
 
-#[tokio::test]
-async fn an_empty_prefix_deletes_every_key_with_a_warning() {
-    let server = serve(Server::builder()).await;
-    let addr = server.local_addr();
-    let store = Client::connect(addr).await.unwrap();
-    store.multi_set([("a", ""), ("b", ""), ("c", "")]).await.unwrap();
-
-    let some = run(&format!("kv delete --store {addr} --prefix=a")).await;
-    assert_eq!((&*some.stdout, &*some.stderr), ("1\n", ""));
-    let all = run(&format!("kv delete --store {addr} --prefix=")).await;
-    assert_says(&all.stderr, &["WARN", "--prefix is empty", "every key"]);
-    assert_eq!(all.success(), "2\n");
+    for level in ["warning", "WARNING", "a_workers_module"] {
+        let mut server = command("musterpoint", &["serve", "--listen", "127.0.0.1:0"]);
+        let mut server = Process::spawn(server.env("RUST_LOG", level));
+        let mut stranger = tokio::net::TcpStream::connect(server.listening().await).await.unwrap();
+        stranger.write_all(b"GET /").await.unwrap();
+        assert_says(server.log_line().await, &["WARN", "not a store client"]);
+        server.kill().await;
+    }
 }
 
 #[tokio::test]

@@ -208,7 +208,7 @@ async fn a_malformed_group_message_closes_the_connection() {
     let server = serve(Server::builder()).await;
     for call in [&[][..], &[99], &[2], &[0, 0, 0]] {
         let mut client = Raw::to(server.local_addr()).await;
-        client.ask(&[128, 3, 0, 0, 0]).await;
+        client.ask(&[128, 4, 0, 0, 0]).await;
         client.expect_drop_for(&[vec![130], raw::field(call)].concat()).await;
     }
 }

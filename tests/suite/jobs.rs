@@ -91,7 +91,7 @@ async fn failures_use_one_restart_and_the_next_round_has_a_fresh_store() {
     let mut rounds = next_rounds(&mut jobs).await;
     assert_eq!(places(&rounds), [(1, 0, 3, 1), (1, 1, 3, 1), (1, 2, 3, 1)]);
     assert_eq!(Client::builder().status(rounds[0].store()).await.unwrap().totals.keys, 0);
-    jobs.push(spare(&node(3..=3), coordinator.local_addr()).await);
+    jobs.push(spare(&node(3..=3).max_restarts(1), coordinator.local_addr()).await);
     rounds.remove(2).fail(format!("disk\n{}", "é".repeat(9000)));
     let error = rounds[1].group().barrier().await.unwrap_err();
     assert_eq!((error.kind(), error.rank()), (ErrorKind::RoundEnded, Some(2)));
@@ -262,4 +262,18 @@ async fn a_barrier_that_is_polled_once_and_left_does_not_stop_the_heartbeats() {
     soon(first.group().barrier()).await.unwrap();
     soon(barrier).await.unwrap();
     finish(rounds, &mut jobs).await;
+}
+
+#[tokio::test]
+async fn a_connectors_own_timeout_holds_in_every_builder() {
+    let (port, connector) = (ReservedPort::new(), musterpoint::Connector::new().timeout(ms(50)));
+    let (client, group) = (Client::builder(), musterpoint::rendezvous::Group::builder("group", 2));
+    let mut job = node(2..=2).connector(connector.clone()).join(&port).unwrap();
+    for error in [
+        soon(client.connector(connector.clone()).connect(&port)).await.unwrap_err().to_string(),
+        soon(group.connector(connector).join(&port)).await.unwrap_err().to_string(),
+        soon(job.next_round()).await.unwrap_err().to_string(),
+    ] {
+        assert_says(error, &["timed out connecting"]);
+    }
 }

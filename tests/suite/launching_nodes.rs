@@ -115,7 +115,7 @@ async fn a_new_node_brings_one_new_round_with_an_empty_store() {
         test $WORLD_SIZE = 2 || exec sleep 99";
     let mut first = coordinator.node("-n 1 --nodes 1:3 --settle 50ms", script);
     assert_eq!(first.line().await, "[0] 1 0 0/1");
-    let second = coordinator.node("-n 1 --nodes 1:3", script);
+    let second = coordinator.node("-n 1 --nodes 1:3 --settle 50ms", script);
     assert_eq!(first.finish().await.success(), "[0] 1 0 0/2\n");
     assert_eq!(second.finish().await.success(), "[1] 1 0 1/2\n");
 }
@@ -154,11 +154,13 @@ async fn stopping_one_launcher_lets_the_workers_of_every_node_save() {
 #[tokio::test]
 async fn a_node_that_cannot_start_its_workers_says_so_on_every_node() {
     let coordinator = Coordinator::start().await;
-    let (good, store) =
-        (coordinator.node("-n 1 --nodes 2", "sleep 99"), coordinator.0.local_addr().to_string());
+    let (good, store) = (
+        coordinator.node("-n 1 --nodes 2 --job j", "sleep 99"),
+        coordinator.0.local_addr().to_string(),
+    );
     let bad = Process::start(
         "musterpoint",
-        &["run", "-n", "1", "--nodes", "2", "--store", &store, "/no/such"],
+        &["run", "-n", "1", "--nodes", "2", "--job", "j", "--store", &store, "/no/such"],
     );
     for node in [good, bad] {
         assert_says(node.finish().await.failure(1), &["cannot start \"/no/such\""]);
@@ -201,7 +203,6 @@ async fn a_scheduler_gives_the_name_and_the_rank_but_only_nodes_joins_launchers(
     assert_eq!(second.finish().await.success(), "[1] slurm-7.0 1/2\n");
     assert_eq!(first.finish().await.success(), "[0] slurm-7.0 0/2\n");
 
-    let apart = task("1", " --job mine").finish().await;
-    assert_says(&apart.stderr, &["separate job", "--nodes 2"]);
+    let apart = task("1", " --job mine --standalone").finish().await;
     assert_eq!(apart.success(), "[0] mine 0/1\n");
 }

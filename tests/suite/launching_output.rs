@@ -57,17 +57,14 @@ async fn the_log_folder_has_a_file_for_each_round_rank_and_stream() {
     let dir = folder.path().join("new/logs");
     let script = "echo out $RANK; printf $TORCHELASTIC_ERROR_FILE >&2; $0 join all >/dev/null; test $MUSTERPOINT_ROUND = 1";
     let options = format!("-n 2 --restarts 1 --log-dir {}", dir.display());
-    for runs in 1..=2 {
+    for _ in 0..2 {
         assert_eq!(launch(&options, script).finish().await.success().lines().count(), 4);
         for (round, rank) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
             let file = |name| dir.join(format!("round_{round}/rank_{rank}/{name}"));
-            assert_eq!(
-                read_to_string(file("stdout.log")).unwrap(),
-                format!("out {rank}\n").repeat(runs)
-            );
+            assert_eq!(read_to_string(file("stdout.log")).unwrap(), format!("out {rank}\n"));
             assert_eq!(
                 read_to_string(file("stderr.log")).unwrap(),
-                file("error.json").to_str().unwrap().repeat(runs)
+                file("").canonicalize().unwrap().join("error.json").to_str().unwrap()
             );
         }
     }

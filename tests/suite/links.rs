@@ -130,16 +130,19 @@ async fn a_link_that_dies_while_a_mesh_forms_fails_it_by_name() {
         let cutting = async {
             let mut callers = Vec::new();
             for _ in 0..2 {
-                let (mut caller, mut request) = (relay.accept().await.unwrap().0, [0; 85]);
+                let (mut caller, mut request) = (relay.accept().await.unwrap().0, [0; 109]);
                 caller.read_exact(&mut request).await.unwrap();
-                callers.push((request[77], request, caller));
+                callers.push((request[53], request, caller));
             }
             callers.sort_by_key(|&(rank, ..)| rank);
             let (_, request, mut caller) = callers.remove(0);
-            let (mut callee, mut reply) = (connect(real).await.unwrap(), [0; 32]);
+            let (mut callee, mut reply) = (connect(real).await.unwrap(), [0; 80]);
             callee.write_all(&request).await.unwrap();
             callee.read_exact(&mut reply).await.unwrap();
             caller.write_all(&reply).await.unwrap();
+            let mut confirmation = [0; 32];
+            caller.read_exact(&mut confirmation).await.unwrap();
+            callee.write_all(&confirmation).await.unwrap();
             if is_cut_in_the_last_step {
                 until_present(&server, 1).await;
             }

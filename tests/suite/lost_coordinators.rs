@@ -19,7 +19,10 @@ const WORKER: &str = "$0 join all >/dev/null; test $MUSTERPOINT_ROUND -ge $FIRST
     echo $MUSTERPOINT_ROUND $RANK/$WORLD_SIZE $MUSTERPOINT_STORE; exit $($0 kv get exit)";
 
 fn node(coordinator: SocketAddr, options: &str, first: u32) -> Process {
-    launch(&format!("-n 1 --store {coordinator} {options}"), &format!("FIRST={first}; {WORKER}"))
+    launch(
+        &format!("-n 1 --job job --store {coordinator} {options}"),
+        &format!("FIRST={first}; {WORKER}"),
+    )
 }
 
 /// Waits for the node's worker, which must be in this place, and gives the round's store.

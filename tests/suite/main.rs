@@ -42,6 +42,8 @@ mod process;
 mod raw;
 mod reconnecting;
 mod send;
+#[cfg(target_os = "linux")]
+mod separate_jobs;
 mod service_tls;
 mod serving;
 mod shutting_down;
@@ -53,6 +55,8 @@ mod store_limits;
 mod store_semantics;
 mod support;
 mod tls;
+#[cfg(unix)]
+mod token;
 #[cfg(target_os = "linux")]
 mod torchrun;
 mod typed_frames;

@@ -5,6 +5,7 @@
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
 
 use futures::FutureExt;
@@ -19,15 +20,19 @@ use crate::support::*;
 
 const PANICKED: &[&str] = &["panicked: injected"];
 
-/// Makes the task that next wakes `future` panic.
-fn panic_at_wake(future: Pin<&mut impl Future>) {
-    struct Panic;
+/// Makes the task that next wakes `future` panic. The flag is set when it does.
+fn panic_at_wake(future: Pin<&mut impl Future>) -> Arc<AtomicBool> {
+    struct Panic(Arc<AtomicBool>);
     impl Wake for Panic {
         fn wake(self: Arc<Self>) {
+            self.0.store(true, Ordering::Relaxed);
             panic!("injected");
         }
     }
-    assert!(future.poll(&mut Context::from_waker(&Waker::from(Arc::new(Panic)))).is_pending());
+    let is_woken = Arc::<AtomicBool>::default();
+    let waker = Waker::from(Arc::new(Panic(Arc::clone(&is_woken))));
+    assert!(future.poll(&mut Context::from_waker(&waker)).is_pending());
+    is_woken
 }
 
 /// Makes the task on this thread that logs `text` panic.
@@ -118,8 +123,9 @@ async fn the_admission_of_peers() {
     let mut group = testing::group(1).await.remove(0);
     let peers = group.peers().await.unwrap();
     let mut accepting = Box::pin(peers.accept());
-    panic_at_wake(accepting.as_mut());
+    let is_woken = panic_at_wake(accepting.as_mut());
     let _link = soon(peers.connect(0)).await.unwrap();
+    eventually(async || is_woken.load(Ordering::Relaxed)).await;
     // The link was queued before the panic.
     accepting.now_or_never().unwrap().unwrap();
 

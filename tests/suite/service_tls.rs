@@ -53,14 +53,27 @@ async fn the_certificate_must_have_the_hosts_name_or_address() {
 }
 
 #[tokio::test]
-async fn a_foreign_or_expired_server_is_refused() {
-    let (ca, names) = (Authority::new(), ["db.test"]);
-    let client = TlsConnector::from_pem(ca.cert()).unwrap();
-    for (identity, cause) in
-        [(Authority::new().issue(names), "another CA"), (ca.issue_expired(names), "has expired")]
-    {
-        let (near, _) = shake_hands(&client, "db.test", &acceptor(&identity)).await;
-        assert_says(near.unwrap_err(), &[cause]);
+async fn a_foreign_server_is_refused() {
+    let client = TlsConnector::from_pem(Authority::new().cert()).unwrap();
+    let server = acceptor(&Authority::new().issue(["db.test"]));
+    assert_says(shake_hands(&client, "db.test", &server).await.0.unwrap_err(), &["another CA"]);
+}
+
+#[tokio::test]
+async fn a_stream_that_is_cut_is_an_error_and_one_that_is_shut_down_is_not() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let ca = Authority::new();
+    let (client, server) =
+        (TlsConnector::from_pem(ca.cert()).unwrap(), acceptor(&ca.issue(["db.test"])));
+    for is_shut_down in [true, false] {
+        let (near, far) = shake_hands(&client, "db.test", &server).await;
+        let (mut near, mut far) = (near.unwrap(), far.unwrap());
+        far.write_all(b"half").await.unwrap();
+        if is_shut_down { far.shutdown().await } else { far.flush().await }.unwrap();
+        drop(far);
+        let read = soon(near.read_to_end(&mut Vec::new())).await.map_err(|error| error.kind());
+        assert_eq!(read, if is_shut_down { Ok(4) } else { Err(std::io::ErrorKind::UnexpectedEof) });
     }
 }
 

@@ -194,7 +194,7 @@ async fn long_requests_of_several_clients_never_mix() {
 async fn a_busy_client_has_a_bounded_turn_whatever_it_asks() {
     let server = serve(Server::builder()).await;
     let [mut busy, mut other] = Raw::several(&server).await;
-    busy.ask(&[vec![128, 3, 0, 0, 0], set("k", &" ".repeat(100_000))].concat()).await;
+    busy.ask(&[vec![128, 4, 0, 0, 0], set("k", &" ".repeat(100_000))].concat()).await;
     // Few enough bytes for one read, and each request scans the whole value.
     busy.0.write_all(&[add("k", 1).repeat(200), set("done", "1")].concat()).await.unwrap();
     assert_eq!(other.ask(&get("done")).await, field(""));

@@ -121,8 +121,6 @@ async fn each_refusal_names_its_cause_on_both_sides() {
     for (server, client, client_hears, server_logs) in [
         ("good", "foreign", "trusts another CA", "from another CA"),
         ("foreign", "good", "from another CA", "trusts another CA"),
-        ("good", "expired", "our certificate has expired", "has expired, on 2001-01-01"),
-        ("expired", "good", "peer's certificate has expired", "our certificate has expired"),
         ("good", "plain", "requires TLS", "sent plain text"),
         ("plain", "good", "uses plain text", "the client uses TLS"),
     ] {
@@ -155,7 +153,7 @@ async fn links_between_members_use_tls_too() {
     let large = vec![7; 8 << 20];
     let ((), received) =
         tokio::try_join!(dialed.send_bytes(&large), accepted.recv_bytes()).unwrap();
-    drop(dialed);
+    dialed.shutdown().await.unwrap();
     assert!(received.unwrap() == large && accepted.recv_bytes().await.unwrap().is_none());
 }
 
@@ -266,6 +264,30 @@ async fn a_service_does_not_trust_an_expired_ca_of_its_bundle() {
 }
 
 #[tokio::test]
+async fn an_expired_certificate_is_refused_at_the_start_or_else_by_the_peer() {
+    let pki = Pki::new();
+    let (expired, ca) = (pki.read("expired"), pki.read("ca"));
+    for error in [
+        pki.load("expired", "ca").unwrap_err(),
+        transport::TlsAcceptor::from_pem(&expired, &expired).unwrap_err(),
+        transport::TlsConnector::mutual_from_pem(&expired, &expired, &ca).unwrap_err(),
+    ] {
+        assert_says(error, &["certificate: it expired on 2001-01-01"]);
+    }
+
+    let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+    let end = SystemTime::now() + ms(2_000);
+    params.not_after = end.into();
+    let issuer =
+        rcgen::Issuer::new(ca_params("ca"), KeyPair::from_pem(&pki.read("ca.key")).unwrap());
+    pki.write("brief", params.signed_by(&key, &issuer).unwrap().pem() + &key.serialize_pem());
+    let (brief, good) = (pki.security("brief"), pki.security("good"));
+    eventually(async || SystemTime::now() > end + ms(1_000)).await;
+    assert_says(shake_hands(&good, &brief).await.unwrap_err(), &["certificate has expired"]);
+    assert_says(shake_hands(&brief, &good).await.unwrap_err(), &["certificate has expired"]);
+}
+
+#[tokio::test]
 async fn a_ca_that_expires_while_the_process_runs_is_refused_from_then_on() {
     let pki = Pki::new();
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
@@ -343,20 +365,5 @@ fn an_encrypted_key_is_called_encrypted() {
 
         pki.write("both", key + &pki.read("good"));
         assert!(pki.security("both").is_tls());
-    }
-}
-
-#[tokio::test]
-async fn only_an_open_door_is_warned_about() {
-    let pki = Pki::new();
-    for (endpoint, builder, is_open) in [
-        ("*:0", Server::builder(), true),
-        ("localhost:0", Server::builder(), false),
-        ("*:0", Server::builder().allow(["127.0.0.1".parse().unwrap()]), false),
-        ("*:0", Server::builder().security(pki.security("good")), false),
-    ] {
-        let log = Log::capture();
-        builder.listen(musterpoint::Acceptor::bind(endpoint).await.unwrap()).shutdown().await;
-        assert_eq!(log.text().contains("neither TLS nor an allow-list"), is_open);
     }
 }

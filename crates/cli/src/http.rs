@@ -13,6 +13,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use musterpoint::acceptor::Cidr;
+use musterpoint::store::internal::{Origin, Origins, is_loopback_only};
 use musterpoint::{Acceptor, Endpoint, Security, store};
 use musterpoint_launcher::{Source, report};
 use tokio::sync::{Mutex, watch};
@@ -34,7 +35,7 @@ pub(crate) struct HttpOptions {
     /// Serve /metrics for Prometheus, /healthz and a live page here
     #[arg(long, value_name = "ENDPOINT")]
     pub(crate) metrics: Option<Endpoint>,
-    /// Show that page beyond loopback or with TLS too, although it has no TLS and no login
+    /// Show that page to other users, beyond loopback or with TLS too, although it has no TLS and no login
     #[arg(long, requires = "metrics")]
     page: bool,
 }
@@ -43,7 +44,6 @@ struct Site {
     source: watch::Receiver<Source>,
     /// For a coordinator on another node.
     client: store::ClientBuilder,
-    audience: Audience,
     page: Mutex<Option<(Instant, Option<String>)>>,
 }
 
@@ -51,6 +51,7 @@ struct Site {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Audience {
     Nobody,
+    /// Through loopback, and not by a name that a web site controls.
     ThisHost,
     Everyone,
 }
@@ -63,24 +64,26 @@ impl HttpOptions {
         (security, allowed): (&Security, &[Cidr]),
         source: watch::Receiver<Source>,
     ) -> impl Future<Output = io::Result<()>> + use<> {
-        let is_local =
-            acceptor.local_addrs().iter().all(|addr| addr.ip().to_canonical().is_loopback());
-        let audience = match (self.page, is_local && !security.is_tls()) {
+        let audience = match (self.page, is_loopback_only(&acceptor) && !security.is_tls()) {
             (true, _) => Audience::Everyone,
             (false, true) => Audience::ThisHost,
             (false, false) => Audience::Nobody,
         };
         let client = store::Client::builder().security(security.clone()).timeout(STATUS_TIMEOUT);
-        let site = Arc::new(Site { source, client, audience, page: Mutex::default() });
+        let site = Arc::new(Site { source, client, page: Mutex::default() });
         let mut server = musterpoint::Server::new(acceptor).max_connections(MAX_CONNECTIONS);
         if !allowed.is_empty() {
             server = server.allow(allowed.to_vec());
         }
-        server.serve(move |stream, _| {
+        let owner_check = (audience == Audience::ThisHost && allowed.is_empty()).then(Origins::new);
+        server.serve(move |stream, peer| {
+            let is_stranger =
+                owner_check.as_ref().is_some_and(|all| all.of(&stream, peer) != Origin::Owner);
+            let audience = if is_stranger { Audience::Nobody } else { audience };
             let site = Arc::clone(&site);
             let service = service_fn(move |request: Request<_>| {
                 let (site, request) = (Arc::clone(&site), request.map(drop));
-                async move { Ok::<_, Infallible>(site.respond(&request).await) }
+                async move { Ok::<_, Infallible>(site.respond(&request, audience).await) }
             });
             let exchange = http1::Builder::new()
                 .keep_alive(false)
@@ -93,7 +96,7 @@ impl HttpOptions {
 }
 
 impl Site {
-    async fn respond(&self, request: &Request<()>) -> Response<String> {
+    async fn respond(&self, request: &Request<()>, audience: Audience) -> Response<String> {
         const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
         const TEXT: &str = "text/plain; charset=utf-8";
 
@@ -116,7 +119,7 @@ impl Site {
                     shortage.map_or("ok\n".into(), |shortage| format!("ok\n{shortage}\n")),
                 )
             }
-            ("/", _) if !self.admits(request) => (
+            ("/", _) if !audience.admits(request) => (
                 StatusCode::NOT_FOUND,
                 TEXT,
                 "try /metrics or /healthz; the live page needs --page here\n".into(),
@@ -152,21 +155,6 @@ impl Site {
         response
     }
 
-    /// A web site can point a name of its own at 127.0.0.1, and would then be let in by the browser.
-    fn admits(&self, request: &Request<()>) -> bool {
-        let host = request
-            .headers()
-            .get(HOST)
-            .and_then(|host| host.to_str().ok()?.parse::<hyper::http::uri::Authority>().ok());
-        let is_local = |host: &str| {
-            host == "localhost" || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok()
-        };
-        match self.audience {
-            Audience::ThisHost => host.is_none_or(|host| is_local(host.host())),
-            other => other == Audience::Everyone,
-        }
-    }
-
     async fn page(&self) -> Option<String> {
         let mut page = self.page.lock().await;
         if page.as_ref().is_none_or(|(made, _)| made.elapsed() >= PAGE_LIFETIME) {
@@ -187,5 +175,22 @@ impl Site {
             }
         };
         rendering.await.ok()
+    }
+}
+
+impl Audience {
+    /// A web site can point a name of its own at 127.0.0.1, and would then be let in by the browser.
+    fn admits(self, request: &Request<()>) -> bool {
+        let host = request
+            .headers()
+            .get(HOST)
+            .and_then(|host| host.to_str().ok()?.parse::<hyper::http::uri::Authority>().ok());
+        let is_local = |host: &str| {
+            host == "localhost" || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok()
+        };
+        match self {
+            Audience::ThisHost => host.is_none_or(|host| is_local(host.host())),
+            other => other == Audience::Everyone,
+        }
     }
 }

@@ -4,7 +4,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use musterpoint::rendezvous::{ErrorKind, Group, Placement};
 
 use crate::failure::{Failure, Result};
-use crate::options::{StoreOptions, duration};
+use crate::options::{StoreOptions, duration, name, number};
 
 /// Wait until a whole group has arrived, and print every member's card
 #[derive(clap::Args)]
@@ -16,12 +16,13 @@ Example:
   musterpoint join job-7 --size 4 --card \"$(hostname):8000\" | jq -r '.cards[0]'")]
 pub(crate) struct Args {
     /// The group's name
+    #[arg(value_parser = name)]
     group: String,
     /// The number of members
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = number::<usize>)]
     size: Option<usize>,
     /// This member's rank; without one, it is assigned
-    #[arg(long, value_name = "R")]
+    #[arg(long, value_name = "R", value_parser = number::<usize>)]
     rank: Option<usize>,
     /// Text for the other members, such as an address
     #[arg(

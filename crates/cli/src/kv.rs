@@ -2,12 +2,13 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read};
 use std::time::{Duration, Instant};
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use futures::{StreamExt, TryStreamExt, stream};
 use musterpoint::store::{Bytes, Client};
 use musterpoint_util::Printable;
 
 use crate::failure::{Failure, Result};
-use crate::options::{StoreOptions, duration};
+use crate::options::{StoreOptions, duration, number};
 use crate::print;
 
 /// No request can hold more, so there is no point in reading on.
@@ -46,7 +47,7 @@ enum Operation {
     /// Add to a counter and print the total
     Add {
         key: OsString,
-        #[arg(default_value_t = 1, allow_negative_numbers = true)]
+        #[arg(default_value_t = 1, allow_negative_numbers = true, value_parser = number::<i64>)]
         amount: i64,
     },
     /// Wait for keys, or name those that are absent
@@ -56,11 +57,14 @@ enum Operation {
     },
     /// Delete keys and print how many there were
     Delete {
-        #[arg(required_unless_present = "prefix", conflicts_with = "prefix")]
+        #[arg(required_unless_present_any = ["prefix", "all"], conflicts_with_all = ["prefix", "all"])]
         keys: Vec<OsString>,
         /// Delete every key that starts with this
-        #[arg(long)]
+        #[arg(long, value_parser = OsStringValueParser::new().try_map(some_keys))]
         prefix: Option<OsString>,
+        /// Delete every key
+        #[arg(long, conflicts_with = "prefix")]
+        all: bool,
     },
     /// Print the keys in order, one on each line
     List {
@@ -75,10 +79,6 @@ enum Operation {
 
 pub(crate) async fn kv(args: Args, options: StoreOptions) -> Result {
     let (builder, endpoint) = (options.client(args.timeout)?, options.endpoint()?);
-    if matches!(&args.operation, Operation::Delete { prefix: Some(prefix), .. } if prefix.is_empty())
-    {
-        tracing::warn!("--prefix is empty, so this deletes every key; is a shell variable unset?");
-    }
     // First, so that a slow pipe does not use up the timeout.
     let value = match &args.operation {
         Operation::Set { value: Some(value), .. } if value != "-" => bytes(value).to_vec(),
@@ -105,8 +105,8 @@ pub(crate) async fn kv(args: Args, options: StoreOptions) -> Result {
             print(format!("{}\n", store.add(bytes(&key), amount).await?))
         }
         Operation::Wait { keys } => Ok(store.wait(keys.iter().map(bytes)).await?),
-        Operation::Delete { keys, prefix } => {
-            let keys = match prefix {
+        Operation::Delete { keys, prefix, all } => {
+            let keys = match prefix.or(all.then(OsString::new)) {
                 Some(prefix) => keys_under(&store, &prefix).await?,
                 None => keys.into_iter().map(|key| key.into_encoded_bytes().into()).collect(),
             };
@@ -123,6 +123,13 @@ pub(crate) async fn kv(args: Args, options: StoreOptions) -> Result {
             }
             print(listing)
         }
+    }
+}
+
+fn some_keys(prefix: OsString) -> std::result::Result<OsString, &'static str> {
+    match prefix.is_empty() {
+        true => Err("it is empty; is a shell variable unset? To delete every key, give --all"),
+        false => Ok(prefix),
     }
 }
 

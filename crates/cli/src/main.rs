@@ -27,7 +27,6 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use musterpoint_launcher::{LogThread, LogWriter};
 use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
 
 use crate::failure::{Failure, Result};
 use crate::options::StoreOptions;
@@ -70,6 +69,11 @@ enum Command {
     Stacks(stacks::Args),
     Kv(kv::Args),
     Probe(probe::Args),
+    /// Print the secret by which stores know their owner on other hosts, and make it if there is none
+    #[command(after_help = "\
+It is $MUSTERPOINT_TOKEN, or else in the file musterpoint/token under $XDG_CONFIG_HOME or ~/.config.
+Hosts that share a home folder need no set-up. On others, set the variable or copy the file.")]
+    Token,
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(musterpoint completions bash)")]
     Completions {
@@ -82,16 +86,27 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    // First, because parsing the flags can log a warning.
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
     tracing_subscriber::fmt()
-        .with_env_filter(filter.from_env_lossy())
+        .with_env_filter(log_filter())
         .with_ansi(io::stderr().is_terminal() && options::variable("NO_COLOR").is_none())
         .with_target(false)
         .with_writer(LogWriter::default)
         .log_internal_errors(false)
         .init();
     execute(Cli::parse()).unwrap_or_else(Failure::report)
+}
+
+/// `RUST_LOG`. It takes any word that is no level for a module, and may be meant for the workers, so
+/// it changes only what it names.
+fn log_filter() -> EnvFilter {
+    let text = options::variable("RUST_LOG").unwrap_or_default();
+    let directives = text.split(',').map(|directive| match directive.trim() {
+        word if word.eq_ignore_ascii_case("warning") => "warn",
+        word if ["critical", "fatal"].contains(&&*word.to_lowercase()) => "error",
+        other => other,
+    });
+    EnvFilter::builder()
+        .parse_lossy(Vec::from_iter(["info"].into_iter().chain(directives)).join(","))
 }
 
 fn execute(Cli { command, store }: Cli) -> Result<ExitCode> {
@@ -115,6 +130,7 @@ fn execute(Cli { command, store }: Cli) -> Result<ExitCode> {
         Command::Stacks(args) => block_on_client(stacks::stacks(args, store))?,
         Command::Kv(args) => block_on_client(kv::kv(args, store))?,
         Command::Probe(args) => block_on_client(probe::probe(args))?,
+        Command::Token => print(musterpoint::store::internal::token_text()? + "\n")?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "musterpoint", &mut script);

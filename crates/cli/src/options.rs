@@ -1,7 +1,11 @@
 //! Options and value formats that several commands share.
 
+use std::str::FromStr;
 use std::time::Duration;
 
+use musterpoint::acceptor::Cidr;
+use musterpoint::socket::internal::host_and_port;
+use musterpoint::store::internal::allowed_by_variable;
 use musterpoint::store::{Client, ClientBuilder};
 use musterpoint::{Endpoint, EndpointList};
 use musterpoint_launcher::Location;
@@ -42,27 +46,33 @@ impl StoreOptions {
     }
 
     fn given_or(&self, default: Option<Endpoint>) -> Result<Location> {
-        let (source, text) = match (&self.store, variable("MUSTERPOINT_STORE")) {
+        let text = match (&self.store, variable("MUSTERPOINT_STORE")) {
             (Some(location), _) => return Ok(location.clone()),
-            (None, Some(text)) => ("MUSTERPOINT_STORE", text),
+            (None, Some(text)) => text,
             (None, None) => {
                 let (host, port) =
                     default.map_or(("127.0.0.1".into(), 29500), |d| (d.host(), d.port()));
-                let host = variable("MASTER_ADDR").unwrap_or(host);
-                let port = variable("MASTER_PORT").unwrap_or(port.to_string());
-                if port.contains("://") {
-                    return Err(service_link_error(&port));
-                }
-                // This spelling takes an IPv6 host with or without brackets.
-                ("MASTER_ADDR and MASTER_PORT", format!("({}, {})", host.trim(), port.trim()))
+                return Ok(Location::Store(master(host, port)?.into()));
             }
         };
-        location::parse(&text).map_err(|error| Failure::usage(format!("{source}: {error}")))
+        location::parse(&text)
+            .map_err(|error| Failure::usage(format!("MUSTERPOINT_STORE: {error}")))
     }
 
     pub(crate) fn client(&self, timeout: Duration) -> Result<ClientBuilder> {
         Ok(Client::builder().timeout(timeout).security(self.tls.security()?))
     }
+}
+
+/// `MASTER_ADDR` and `MASTER_PORT`, with the defaults for either.
+fn master(host: String, port: u16) -> Result<Endpoint> {
+    let stated = match variable("MASTER_PORT") {
+        Some(text) if text.contains("://") => return Err(service_link_error(&text)),
+        stated => stated,
+    };
+    let host = variable("MASTER_ADDR").unwrap_or(host);
+    host_and_port(&host, stated.as_deref(), port)
+        .map_err(|error| Failure::usage(format!("MASTER_ADDR and MASTER_PORT: {error}")))
 }
 
 /// The address in such a value is that of some other service, so it must not be used instead.
@@ -80,19 +90,50 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     (!value.trim().is_empty()).then_some(value)
 }
 
+/// `--allow`, or else `MUSTERPOINT_ALLOW`.
+pub(crate) fn allowed(flag: &[Cidr]) -> Result<Vec<Cidr>> {
+    match flag {
+        [] => Ok(allowed_by_variable().map_err(Failure::usage)?.unwrap_or_default()),
+        given => Ok(given.into()),
+    }
+}
+
+/// A number, which may have the white space that `wc` or a file leaves around it.
+pub(crate) fn number<T: FromStr<Err: std::fmt::Display>>(
+    text: &str,
+) -> std::result::Result<T, String> {
+    text.trim().parse().map_err(|error| format!("{error}"))
+}
+
+/// The name of a job or a group. An empty one would be shared with whoever makes the same mistake.
+pub(crate) fn name(text: &str) -> std::result::Result<String, &'static str> {
+    match text.trim() {
+        "" => Err("the name is empty; is a shell variable unset?"),
+        _ => Ok(text.into()),
+    }
+}
+
 /// `30s`, `500ms`, `1h 30m`, or a bare number of seconds.
 pub(crate) fn duration(text: &str) -> std::result::Result<Duration, String> {
-    let text = text.trim();
+    let (text, lower) = (text.trim(), text.trim().to_lowercase());
+    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        return Err(format!("M could be months or minutes; for minutes, write {lower}"));
+    }
     let duration = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
+        Err(_) => humantime::parse_duration(&lower).ok(),
     };
-    let duration = duration.ok_or("write a duration such as 500ms, 30s, 5m or 1h")?;
-    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
-        let minutes = text.replace('M', "m");
-        tracing::warn!("in the duration {text:?}, M means months; for minutes, write {minutes:?}");
+    duration.ok_or("write a duration such as 500ms, 30s, 5m or 1h".into())
+}
+
+/// A [`duration`] for a limit that nothing could meet at 0, which users write for "none".
+pub(crate) fn time_limit(text: &str) -> std::result::Result<Duration, String> {
+    match duration(text)? {
+        Duration::ZERO => {
+            Err("0 would end everything at once; for the default, leave the flag out".into())
+        }
+        limit => Ok(limit),
     }
-    Ok(duration)
 }
 
 /// `512MiB`, `2GB`, or a bare number of bytes.

@@ -1,6 +1,7 @@
 use std::ffi::OsString;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,16 +10,18 @@ use std::time::Duration;
 use musterpoint::acceptor::Cidr;
 use musterpoint::rendezvous::internal::Scheduled;
 use musterpoint::rendezvous::{Hosting, Job};
-use musterpoint::{Acceptor, Endpoint, Security};
+use musterpoint::store::internal::bind_reachable;
+use musterpoint::{Endpoint, Security};
 use musterpoint_launcher::{Cluster, Launch, Location, Nodes, Signal, Source, Style};
 use tokio::sync::watch;
 
 use crate::failure::{Failure, Result};
 use crate::http::HttpOptions;
-use crate::options::{StoreOptions, duration};
+use crate::options::{StoreOptions, allowed, duration, name, number, time_limit};
 
 /// How long a client of the store may wait before that is reported, unless a flag says.
 pub(crate) const STALL_AFTER: &str = "10s";
+const DEFAULT_NAME: &str = "default";
 
 /// Start the processes of a job, on this node or on several, and stop them all if one fails
 #[derive(clap::Args)]
@@ -33,32 +36,38 @@ Examples:
   musterpoint run -n 8 --nodes 2:4 --store etcd://etcd-0,etcd-1,etcd-2 -- python train.py")]
 pub(crate) struct Args {
     /// The number of processes on this node
-    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    processes: u16,
+    #[arg(short = 'n', long, value_name = "N", value_parser = workers)]
+    processes: usize,
     /// The job's name [default: from the scheduler, or else `default`; a random one without --nodes]
-    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true, value_parser = name)]
     job: Option<String>,
     /// Start them all again, with a new store, after up to this many failures in the whole job
-    #[arg(long, value_name = "K", default_value_t = 0)]
+    #[arg(long, value_name = "K", default_value_t = 0, value_parser = number::<u32>)]
     restarts: u32,
     /// Say who waits for what once someone has waited this long
     #[arg(long, value_name = "DURATION", default_value = STALL_AFTER, value_parser = duration)]
     stall_after: Duration,
     /// Show the stacks and fail the round once no rank has printed anything for this long
-    #[arg(long, value_name = "DURATION", value_parser = duration, conflicts_with = "attach")]
+    #[arg(long, value_name = "DURATION", value_parser = time_limit, conflicts_with = "attach")]
     hang_after: Option<Duration>,
     /// How long processes get to stop before SIGKILL [default: 3s after a failure, or else 30s]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     grace: Option<Duration>,
-    /// Also write the output to DIR/round_N/rank_R/stdout.log and stderr.log
+    /// Also write the output to DIR/round_N/rank_R/stdout.log and stderr.log; earlier runs stay in DIR/run_*
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
     /// Give this rank stdin and the terminal, as for a debugger
-    #[arg(long, value_name = "RANK")]
+    #[arg(long, value_name = "RANK", value_parser = number::<usize>)]
     attach: Option<usize>,
-    /// Import these Python modules once, and fork every round's workers from that process
+    /// Have the next round's workers import these Python modules ahead of it
     #[arg(long, value_name = "MODULE,…", value_parser = modules)]
     preload: Vec<Modules>,
+    /// Run a job of its own, even if srun or mpirun has started several launchers
+    #[arg(long, conflicts_with = "nodes")]
+    standalone: bool,
+    /// Admit these addresses with no token, and no others, to the stores that this node hosts; may be repeated or separated by commas [default: $MUSTERPOINT_ALLOW]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    allow: Vec<Cidr>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -75,7 +84,7 @@ struct ClusterOptions {
     #[arg(long, value_name = "N|MIN:MAX", value_parser = node_count)]
     nodes: Option<RangeInclusive<usize>>,
     /// This node's rank [default: from the scheduler, or else assigned]
-    #[arg(long, value_name = "R", requires = "nodes")]
+    #[arg(long, value_name = "R", value_parser = number::<usize>, requires = "nodes")]
     node_rank: Option<usize>,
     /// Never host the coordinator, even if its address is this host's or etcd would elect it
     #[arg(long, requires = "nodes")]
@@ -89,21 +98,18 @@ struct ClusterOptions {
     /// How long a node may be silent before it counts as lost
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration, requires = "nodes")]
     silence: Duration,
-    /// Admit only these addresses to the stores that this node hosts; may be repeated or separated by commas
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', requires = "nodes")]
-    allow: Vec<Cidr>,
     /// Where the others find this node [default: the address from which it reached the coordinator]
     #[arg(long, value_name = "HOST", requires = "nodes")]
     advertise: Option<String>,
 }
 
-pub(crate) async fn run(mut args: Args, store: StoreOptions) -> Result<ExitCode> {
-    let (scheduled, workers) = (Scheduled::from_env(), usize::from(args.processes));
+pub(crate) async fn run(args: Args, store: StoreOptions) -> Result<ExitCode> {
+    let (scheduled, workers) = (Scheduled::from_env(), args.processes);
     let (name, nodes) = match args.cluster.nodes.clone() {
         Some(count) => {
-            let name = args.job.or(scheduled.job.clone()).unwrap_or("default".into());
-            let cluster = args.cluster.configure(&name, count, scheduled, &store)?;
-            (name, Nodes::Distributed(Box::new(cluster)))
+            let name = args.job.or(scheduled.job.clone());
+            let cluster = args.cluster.configure(name.as_deref(), count, scheduled, &store)?;
+            (name.unwrap_or(DEFAULT_NAME.into()), Nodes::Distributed(Box::new(cluster)))
         }
         None => {
             if let Some(rank) = args.attach.filter(|&rank| rank >= workers) {
@@ -111,26 +117,25 @@ pub(crate) async fn run(mut args: Args, store: StoreOptions) -> Result<ExitCode>
                     format!("--attach: there is no rank {rank} among {workers}; ranks start at 0");
                 return Err(Failure::usage(message));
             }
-            if let Some(size @ 2..) = scheduled.size {
-                tracing::warn!(
-                    "{size} launchers were started together, and each runs a separate job; \
-                     to make them one job, give --nodes {size}"
-                );
+            if let (Some(size @ 2..), false) = (scheduled.size, args.standalone) {
+                return Err(Failure::usage(format!(
+                    "{size} launchers were started together; give --nodes {size} to make them one \
+                     job, or --standalone for each to run a job of its own"
+                )));
             }
             (args.job.unwrap_or_else(random_name), on_loopback())
         }
     };
     let (source, security) = (watch::Sender::default(), store.tls.security()?);
     if let Some(endpoint) = args.http.metrics.clone() {
-        let guards = (security.clone(), args.cluster.allow.clone());
+        let guards = (security.clone(), allowed(&args.allow)?);
         let is_elected =
             matches!(&nodes, Nodes::Distributed(c) if matches!(c.coordinator, Location::Etcd(_)));
         tokio::spawn(serve_http((args.http, endpoint), guards, source.subscribe(), is_elected));
     }
     launch(Launch {
         name,
-        program: args.command.remove(0),
-        args: args.command,
+        command: args.command,
         preload: args.preload.concat(),
         variables: store.tls.variables()?,
         workers,
@@ -143,7 +148,7 @@ pub(crate) async fn run(mut args: Args, store: StoreOptions) -> Result<ExitCode>
         security,
         source,
         hang_after: args.hang_after,
-        allowed: args.cluster.allow,
+        allowed: args.allow,
         nodes,
         style: Style::Native { attach: args.attach, log_dir: args.log_dir },
     })
@@ -163,7 +168,7 @@ async fn serve_http(
             .wait_for(|source| is_elected || source.hosted.strong_count() > 0)
             .await
             .map_err(io::Error::other)?;
-        let acceptor = Acceptor::bind(endpoint).await?;
+        let acceptor = bind_reachable(endpoint).await?;
         tracing::info!("metrics on {}", acceptor.local_addr());
         options.serve(acceptor, (&security, &allowed), source.clone()).await
     };
@@ -177,7 +182,7 @@ async fn serve_http(
 impl ClusterOptions {
     fn configure(
         &self,
-        name: &str,
+        name: Option<&str>,
         count: RangeInclusive<usize>,
         scheduled: Scheduled,
         store: &StoreOptions,
@@ -185,7 +190,7 @@ impl ClusterOptions {
         // A scheduler may start more launchers than the job has ranks, and those are its spares.
         let is_a_leader = |rank: &usize| count.start() < count.end() || rank < count.end();
         let rank = self.node_rank.or(scheduled.rank.filter(is_a_leader));
-        let mut job = Job::builder(name, count)
+        let mut job = Job::builder(name.unwrap_or(DEFAULT_NAME), count)
             .settle(self.settle)
             .timeout(self.timeout)
             .silence_timeout(self.silence)
@@ -197,12 +202,15 @@ impl ClusterOptions {
             job = job.advertise(host);
         }
         let coordinator = store.location_or(scheduled.coordinator)?;
-        Ok(Cluster { job, coordinator, finish_timeout: Duration::MAX })
+        Ok(Cluster { job, is_named: name.is_some(), coordinator, finish_timeout: Duration::MAX })
     }
 }
 
 pub(crate) async fn launch(launch: Launch) -> Result<ExitCode> {
-    Ok(launch.run().await?.into())
+    match launch.run().await {
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(Failure::usage(error)),
+        code => Ok(code?.into()),
+    }
 }
 
 pub(crate) fn on_loopback() -> Nodes {
@@ -211,6 +219,11 @@ pub(crate) fn on_loopback() -> Nodes {
 
 pub(crate) fn random_name() -> String {
     uuid::Uuid::new_v4().to_string()
+}
+
+fn workers(text: &str) -> std::result::Result<usize, &'static str> {
+    let count = number::<NonZero<u16>>(text).map_err(|_| "write a number from 1 to 65535")?;
+    Ok(count.get().into())
 }
 
 pub(crate) type Modules = Vec<String>;

@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use musterpoint::acceptor::Cidr;
+use musterpoint::store::internal::bind_reachable;
 use musterpoint::store::{Server, ServerBuilder};
 use musterpoint::{Acceptor, Endpoint, Security};
 use musterpoint_launcher::raise_descriptor_limit;
@@ -12,7 +13,7 @@ use tokio::sync::watch;
 use crate::failure::{Failure, Result};
 use crate::http::HttpOptions;
 use crate::inherit::{self, Descriptor};
-use crate::options::{duration, size};
+use crate::options::{allowed, number, size, time_limit};
 
 /// Long enough for a client to reconnect, and shorter than a PyTorch job takes to start.
 const IDLE_DELAY: Duration = Duration::from_secs(1);
@@ -21,18 +22,20 @@ const IDLE_DELAY: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 #[command(after_help = "\
 The first line on stdout is `listening on ADDR`. A socket from systemd is used if there is one.
+Without --allow or TLS, it admits this user, root, and whoever has the same `musterpoint token`.
 
 Examples:
   musterpoint serve --listen 127.0.0.1:9000-9010
+  musterpoint serve --listen '*:29500'
   musterpoint serve --listen '*:29500' --allow 10.0.0.0/8,fd00::/8,127.0.0.0/8,::1 --reset-when-idle")]
 pub(crate) struct Args {
     /// Where to listen; the port may be 0 or a range [default: 127.0.0.1:29500]
     #[arg(long, value_name = "ENDPOINT")]
     listen: Option<Endpoint>,
     /// Listen on this inherited descriptor
-    #[arg(long, value_name = "N", conflicts_with = "listen", value_parser = clap::value_parser!(i32).range(0..))]
-    fd: Option<i32>,
-    /// Admit only these addresses, so list loopback too; may be repeated or separated by commas
+    #[arg(long, value_name = "N", conflicts_with = "listen", value_parser = number::<u16>)]
+    fd: Option<u16>,
+    /// Admit these addresses with no token, and no others, so list loopback too; may be repeated or separated by commas [default: $MUSTERPOINT_ALLOW]
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     allow: Vec<Cidr>,
     /// Forget everything once the last client has been gone for a second
@@ -63,10 +66,10 @@ struct Limits {
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = size)]
     max_request_len: usize,
     /// The most keys in one request
-    #[arg(long, value_name = "N", default_value_t = 128 << 10)]
+    #[arg(long, value_name = "N", default_value_t = 128 << 10, value_parser = number::<usize>)]
     max_request_keys: usize,
     /// How long a new connection may take to identify itself
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = time_limit)]
     greeting_timeout: Duration,
 }
 
@@ -87,7 +90,7 @@ impl Args {
     pub(crate) fn inherited_socket(&self) -> Result<Option<Descriptor>> {
         match self.fd {
             Some(1 | 2) => Err(Failure::usage("descriptors 1 and 2 are stdout and stderr")),
-            Some(fd) => inherit::by_number(fd)
+            Some(fd) => inherit::by_number(fd.into())
                 .map(Some)
                 .map_err(|error| Failure::Failed(format!("cannot use descriptor {fd}: {error}"))),
             None if self.listen.is_some() => Ok(None),
@@ -107,19 +110,21 @@ pub(crate) async fn serve(args: Args, inherited: Option<Descriptor>, security: S
 }
 
 async fn listen_and_serve(args: Args, inherited: Option<Descriptor>, security: Security) -> Result {
+    let allowed = allowed(&args.allow)?;
     let acceptor = match (inherited, args.listen) {
         (Some(socket), _) => Acceptor::builder().adopt(socket, None)?,
-        (None, Some(endpoint)) => bind(&endpoint).await?,
+        (None, Some(endpoint)) => bind_reachable(endpoint).await?,
         (None, None) => Acceptor::bind("127.0.0.1:29500").await?,
     };
 
     let mut announcement = format!("listening on {}\n", acceptor.local_addr());
-    let http = OptionFuture::from(args.http.metrics.as_ref().map(bind)).await.transpose()?;
+    let http =
+        OptionFuture::from(args.http.metrics.as_ref().map(bind_reachable)).await.transpose()?;
     announcement.extend(http.iter().map(|http| format!("metrics on {}\n", http.local_addr())));
 
     let mut builder = args.limits.builder().security(security.clone());
-    if !args.allow.is_empty() {
-        builder = builder.allow(args.allow.clone());
+    if !allowed.is_empty() {
+        builder = builder.allow(allowed.clone());
     }
     if args.reset_when_idle {
         builder = builder.reset_when_idle(IDLE_DELAY);
@@ -130,26 +135,9 @@ async fn listen_and_serve(args: Args, inherited: Option<Descriptor>, security: S
 
     let (_, shown) = watch::channel((&store).into());
     let metrics =
-        OptionFuture::from(http.map(|http| args.http.serve(http, (&security, &args.allow), shown)));
+        OptionFuture::from(http.map(|http| args.http.serve(http, (&security, &allowed), shown)));
     tokio::select! {
         error = store.failed() => Err(error.into()),
         Some(result) = metrics => Ok(result?),
     }
-}
-
-/// Binds, and warns if a name that looks reachable from other hosts is not.
-async fn bind(endpoint: &Endpoint) -> Result<Acceptor> {
-    let (acceptor, host) = (Acceptor::bind(endpoint).await?, endpoint.host());
-    // Such as `localhost.localdomain` and `ip6-loopback`, which say what they are.
-    let is_loopback_name = host.contains("localhost") || host.contains("loopback");
-    let is_loopback_only =
-        acceptor.local_addrs().iter().all(|addr| addr.ip().to_canonical().is_loopback());
-    if is_loopback_only && endpoint.socket_addr().is_none() && !is_loopback_name {
-        let (ip, port) = (acceptor.local_addr().ip(), acceptor.local_addr().port());
-        tracing::warn!(
-            "{host} resolves to the loopback address {ip} here, probably through /etc/hosts, so no \
-             other host can connect; to admit them, listen on '*:{port}' or on an outside address"
-        );
-    }
-    Ok(acceptor)
 }

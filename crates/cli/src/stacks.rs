@@ -6,7 +6,7 @@ use musterpoint_launcher::text::{first_few, printable};
 
 use crate::failure::{Failure, Result};
 use crate::location::statuses;
-use crate::options::{StoreOptions, duration};
+use crate::options::{StoreOptions, duration, name};
 
 /// Show where each worker of a job is, with identical Python stacks grouped
 #[derive(clap::Args)]
@@ -17,7 +17,7 @@ Example:
   musterpoint stacks --job training --store node-0:29400")]
 pub(crate) struct Args {
     /// The job's name, unless only one is running
-    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true, value_parser = name)]
     job: Option<String>,
     /// How long to wait, for the store and the launchers together
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]

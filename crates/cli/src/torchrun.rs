@@ -31,7 +31,7 @@ pub(crate) async fn torchrun(args: Args, tls: TlsOptions) -> Result<ExitCode> {
     let flags = Flags::read(args.words);
     refuse_unsupported(&flags)?;
     let (name, nodes) = rendezvous::choose(&flags)?;
-    let (program, args) = workers::command(&flags)?;
+    let command = workers::command(&flags)?;
     let prefix = flags.log_line_prefix_template.filter(|prefix| !prefix.is_empty());
     let logs = TorchrunLogs {
         dir: flags.log_dir.filter(|dir| !dir.is_empty()).map(Into::into),
@@ -45,8 +45,7 @@ pub(crate) async fn torchrun(args: Args, tls: TlsOptions) -> Result<ExitCode> {
     let grace = flags::or_variable(flags.shutdown_timeout, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")?;
     launch(Launch {
         name,
-        program,
-        args,
+        command,
         preload: flags.preload.concat(),
         variables: tls.variables()?,
         workers: workers::count(&flags.nproc_per_node)?,

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use musterpoint_socket::internal::destinations;
+use musterpoint_socket::internal::{destinations, or_recv_buffer_size};
 use musterpoint_socket::{Endpoint, EndpointList, Family, Resolver, SocketOptions, ToEndpoint};
 use tokio::net::{TcpSocket, TcpStream};
 use tracing::Instrument;
@@ -50,6 +50,8 @@ pub async fn connect(endpoint: impl ToEndpoint) -> Result<TcpStream, Error> {
 #[must_use]
 pub struct Connector {
     pub(crate) policy: Policy,
+    /// Whether the policy's timeout is the caller's own.
+    has_timeout: bool,
     pub(crate) family: Family,
     pub(crate) options: SocketOptions,
     pub(crate) local_addr: Option<SocketAddr>,
@@ -69,8 +71,27 @@ impl Connector {
     ///
     /// `Duration::MAX` waits for ever. Less than 25 ms counts as 25 ms, so that one attempt is made.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.policy.timeout = timeout;
+        (self.policy.timeout, self.has_timeout) = (timeout, true);
         self
+    }
+
+    /// The timeout, if the caller has set one. An upper layer does not replace that.
+    #[doc(hidden)]
+    pub fn stated_timeout(&self) -> Option<Duration> {
+        self.has_timeout.then_some(self.policy.timeout)
+    }
+
+    /// Ends after `limit`, or sooner if the caller's own timeout says so.
+    #[doc(hidden)]
+    pub fn within(self, limit: Duration) -> Self {
+        let timeout = self.stated_timeout().map_or(limit, |own| own.min(limit));
+        self.timeout(timeout)
+    }
+
+    /// Sets the size of the receive buffer, unless the caller has.
+    #[doc(hidden)]
+    pub fn or_recv_buffer_size(self, bytes: usize) -> Self {
+        Self { options: or_recv_buffer_size(self.options, bytes), ..self }
     }
 
     /// Gives up on a single look-up, or on one address's connect and greeting, after this long.

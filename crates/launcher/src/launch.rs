@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use musterpoint_proto::wire::Process;
-use musterpoint_rendezvous::internal::NodeHandle;
+use musterpoint_rendezvous::internal::{self, NodeHandle};
 use musterpoint_rendezvous::{Cidr, Endpoint, Error, Etcd, Job, JobBuilder, Security};
 use musterpoint_socket::host_name;
 use nix::sys::signal::Signal;
 use tokio::sync::watch;
 
+use crate::command_line::{python_options, script_of};
 use crate::message::Hello;
 use crate::output::logs::TorchrunLogs;
 use crate::supervisor::driver::Driver;
@@ -21,13 +22,11 @@ use crate::{Location, Source};
 /// What to run, and how to supervise it.
 #[derive(Debug)]
 pub struct Launch {
-    /// The job's name.
+    /// The job's name, as the workers are told it.
     pub name: String,
-    /// The program that every worker runs.
-    pub program: OsString,
-    /// Its arguments.
-    pub args: Vec<OsString>,
-    /// Python modules to import once. Each worker is then a fork of the process that has them.
+    /// The program that every worker runs, and its arguments.
+    pub command: Vec<OsString>,
+    /// Python modules that the next round's workers are to import ahead of it.
     pub preload: Vec<String>,
     /// Variables for the workers, beside those that the launcher sets.
     pub variables: Vec<(String, OsString)>,
@@ -47,7 +46,7 @@ pub struct Launch {
     pub stop_signals: Vec<Signal>,
     /// Whether the stores use TLS.
     pub security: Security,
-    /// Who may connect to the stores that this launcher hosts. Empty means anyone.
+    /// Who may connect to the stores that this launcher hosts, if not just their owner.
     pub allowed: Vec<Cidr>,
     /// Is given each coordinator, or each store of a job on one node.
     pub source: watch::Sender<Source>,
@@ -71,6 +70,8 @@ pub enum Nodes {
 pub struct Cluster {
     /// Has the name, the node count, this node's rank and the timeouts.
     pub job: JobBuilder,
+    /// Whether someone has chosen that name.
+    pub is_named: bool,
     /// Where the coordinator is.
     pub coordinator: Location,
     /// How long to wait for the other nodes once this one's workers have succeeded.
@@ -104,14 +105,33 @@ impl Launch {
     ///
     /// # Errors
     ///
-    /// If the log folder cannot be made, or the watchdog cannot be started. Whatever goes wrong later
-    /// is printed, and shows in the exit code.
+    /// If the log folder cannot be made, or the watchdog cannot be started. The kind is `InvalidInput`
+    /// if modules are to be preloaded for a command that is not Python. Whatever goes wrong later is
+    /// printed, and shows in the exit code.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future kills the workers' process groups, with no grace.
-    pub async fn run(&self) -> io::Result<u8> {
-        Driver::new(self)?.run().await
+    pub async fn run(mut self) -> io::Result<u8> {
+        if let (false, Err(why)) = (self.preload.is_empty(), python_options(&self.command)) {
+            let message = format!("--preload needs `python SCRIPT` or `python -m MODULE`: {why}");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        if let Nodes::Distributed(cluster) = &mut self.nodes
+            && !cluster.is_named
+        {
+            let (script, arguments) = script_of(&self.command);
+            cluster.job = internal::unnamed(cluster.job.clone(), script, arguments);
+        }
+        Driver::new(&self)?.run().await
+    }
+
+    /// The name under which stores know the job.
+    pub(crate) fn job_name(&self) -> &str {
+        match &self.nodes {
+            Nodes::Local(_) => &self.name,
+            Nodes::Distributed(cluster) => internal::name_of(&cluster.job),
+        }
     }
 
     pub(crate) fn is_distributed(&self) -> bool {
@@ -130,6 +150,8 @@ impl Launch {
                 Nodes::Distributed(cluster) => cluster.finish_timeout,
             },
             is_distributed: self.is_distributed(),
+            is_named: !matches!(&self.nodes, Nodes::Distributed(cluster) if !cluster.is_named),
+            has_standbys: !self.preload.is_empty(),
         }
     }
 
@@ -137,6 +159,7 @@ impl Launch {
         let configure = |job: JobBuilder| {
             let job = if self.allowed.is_empty() { job } else { job.allow(self.allowed.clone()) };
             let grace = self.grace.unwrap_or(LONG_GRACE).saturating_add(KILL_TIMEOUT);
+            let job = internal::hang_after(job, self.hang_after);
             job.max_restarts(self.restarts).grace(grace).security(self.security.clone())
         };
         match &self.nodes {

@@ -6,6 +6,8 @@
 //! wording of a store's status.
 
 #[cfg(unix)]
+mod command_line;
+#[cfg(unix)]
 mod diagnosis;
 #[cfg(unix)]
 mod launch;

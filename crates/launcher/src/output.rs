@@ -4,6 +4,7 @@
 //! up the workers that write to it, and nothing else.
 
 mod console;
+mod latest;
 pub(crate) mod logs;
 mod reader;
 mod transcript;
@@ -81,7 +82,7 @@ impl Route {
     }
 
     /// The worker's descriptor, and our end of it if that is a pipe.
-    pub(crate) fn open(&self) -> io::Result<(OwnedFd, Option<OwnedFd>)> {
+    fn open(&self) -> io::Result<(OwnedFd, Option<OwnedFd>)> {
         let worker = match (&self.console, &self.file, self.stream) {
             (Display::Direct, _, Stream::Stdout) => io::stdout().as_fd().try_clone_to_owned()?,
             (Display::Direct, _, Stream::Stderr) => io::stderr().as_fd().try_clone_to_owned()?,

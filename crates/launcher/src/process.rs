@@ -33,11 +33,10 @@ pub(crate) struct Processes {
     /// The process groups that still have a member. An empty one must not be signalled, since the
     /// system may give its id to an unrelated process.
     groups: HashSet<Pid>,
-    /// Children that are not part of the job: the watchdog, the helper, and those of a shell that
+    /// Children that are not part of the job: the watchdog, the standbys, and those of a shell that
     /// started the launcher with `exec`.
     unrelated: HashSet<Pid>,
-    /// The one of those that imports modules for the workers.
-    helper: Option<Pid>,
+    standbys: HashSet<Pid>,
     /// The worker that gets the terminal.
     attached: Option<Pid>,
     stop: Option<Stop>,
@@ -77,9 +76,9 @@ impl Processes {
         unrelated.iter().for_each(|&pid| watchdog.sender().spare(pid));
         let spawner = Spawner::start(watchdog.sender().clone())?;
         crate::raise_descriptor_limit();
-        let (ranks, groups, table) = Default::default();
-        let (helper, attached, stop) = (None, None, None);
-        Ok(Self { ranks, groups, unrelated, helper, attached, stop, table, spawner, watchdog })
+        let (ranks, groups, standbys, table) = Default::default();
+        let (attached, stop) = (None, None);
+        Ok(Self { ranks, groups, unrelated, standbys, attached, stop, table, spawner, watchdog })
     }
 
     /// Takes over a worker that has been started, and that the watchdog knows of.
@@ -92,16 +91,28 @@ impl Processes {
     }
 
     /// Takes over a process that outlasts rounds, but not the launcher.
-    pub(crate) fn add_helper(&mut self, pid: Pid) {
-        self.unrelated.insert(*self.helper.insert(pid));
+    pub(crate) fn add_standby(&mut self, pid: Pid) {
+        self.standbys.insert(pid);
+        self.unrelated.insert(pid);
         self.watchdog.sender().spare(pid);
     }
 
+    pub(crate) fn has_standby(&self, pid: Pid) -> bool {
+        self.standbys.contains(&pid)
+    }
+
+    /// Makes a standby one of the round's processes, which the lease covers.
+    pub(crate) fn enlist(&mut self, standby: Pid) {
+        self.standbys.remove(&standby);
+        self.unrelated.remove(&standby);
+        self.watchdog.sender().register(standby);
+    }
+
     /// Kills it, with whatever it has started.
-    pub(crate) fn end_helper(&mut self) {
-        if let Some(group) = self.helper.take() {
-            _ = killpg(group, SIGKILL);
-            self.watchdog.sender().unregister(group);
+    pub(crate) fn end_standby(&mut self, pid: Pid) {
+        if self.standbys.remove(&pid) {
+            _ = killpg(pid, SIGKILL);
+            self.watchdog.sender().unregister(pid);
         }
     }
 
@@ -167,9 +178,7 @@ impl Processes {
                 continue;
             }
             self.unrelated.remove(&pid);
-            if self.helper == Some(pid) {
-                self.end_helper();
-            }
+            self.end_standby(pid);
             let (Some(rank), exit) = (self.ranks.remove(&pid), Exit(status.into_raw())) else {
                 continue;
             };

@@ -35,8 +35,12 @@ impl Relay {
         admit: impl Fn(SocketAddr),
         (job, role): (&str, Role),
     ) -> io::Result<Self> {
-        let link =
-            StoreLink::open(connector, security, store, greeting::Role::Observer, admit).await;
+        // A launcher dials a round's store as its workers do, which may differ from its node's way.
+        let greeting_role = match role {
+            Role::Lead | Role::Node => greeting::Role::Member,
+            Role::Guest => greeting::Role::Observer,
+        };
+        let link = StoreLink::open(connector, security, store, greeting_role, admit).await;
         let link = link.map_err(io::Error::other)?;
         let mut relay = Self { link, unsent: VecDeque::new() };
         relay.call(&RelayCall::Open(job, role));

@@ -6,7 +6,7 @@
 //! the exit.
 //!
 //! ```text
-//! Preloading ──► Waiting ◄──► InRound ──► Leaving ──► Flushing ──► exit
+//! Waiting ◄──► InRound ──► Leaving ──► Flushing ──► exit
 //! ```
 
 pub(crate) mod driver;
@@ -42,6 +42,8 @@ pub(crate) const SHORT_GRACE: Duration = Duration::from_secs(3);
 pub const LONG_GRACE: Duration = Duration::from_secs(30);
 /// How long to wait after SIGKILL, which does not end a process that is stuck in the kernel.
 pub(crate) const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long after a round's workers the standbys start, whose imports would slow the round's start.
+const STANDBY_DELAY: Duration = Duration::from_secs(1);
 /// The least that leaving the job and writing the output each get, however much someone hurries.
 const MIN_WAIT: Duration = Duration::from_millis(100);
 
@@ -56,6 +58,10 @@ pub(crate) struct Settings {
     pub(crate) finish_timeout: Duration,
     /// Whether the job may have other nodes.
     pub(crate) is_distributed: bool,
+    /// Whether someone has named the job, so that a node which shares the name means this job.
+    pub(crate) is_named: bool,
+    /// Whether workers start as standbys.
+    pub(crate) has_standbys: bool,
 }
 
 #[derive(Debug)]
@@ -66,11 +72,12 @@ pub(crate) struct Supervisor {
     unsettled: Option<Unsettled>,
     /// How the job has ended, once it has.
     end: Option<JobEnd>,
+    /// Whether this node has been in a round.
+    was_member: bool,
 }
 
 #[derive(Debug)]
 enum Phase {
-    Preloading,
     Waiting,
     InRound(Box<Round>),
     /// Each of these two ends at its deadline, once a signal has set one.
@@ -104,9 +111,11 @@ struct Unsettled {
 
 impl Supervisor {
     pub(crate) fn new(settings: Settings) -> Self {
-        let (stopped_by, fault, actions) = (None, None, [Action::Preload].into());
+        let standbys = settings.has_standbys.then_some(Action::StartStandbys);
+        let (stopped_by, fault) = (None, None);
+        let actions = standbys.into_iter().chain([Action::Join]).collect();
         let context = Context { settings, stopped_by, is_hurried: false, fault, actions };
-        Self { phase: Phase::Preloading, context, unsettled: None, end: None }
+        Self { phase: Phase::Waiting, context, unsettled: None, end: None, was_member: false }
     }
 
     pub(crate) fn handle_input(&mut self, event: Event, now: Instant) {
@@ -116,14 +125,9 @@ impl Supervisor {
         }
         match (event, &mut self.phase) {
             (Event::Signal(request), _) => self.take_request(request, now),
-            (Event::Broken(fault), Phase::Preloading) => self.context.fault = Some(fault),
-            (Event::Preloaded, Phase::Preloading) => {
-                self.context.act(Action::Join);
-                self.phase = Phase::Waiting;
-            }
             (Event::RoundFormed(info, node), Phase::Waiting) => {
                 self.save_unsettled();
-                self.unsettled = None;
+                (self.unsettled, self.was_member) = (None, true);
                 self.phase =
                     Phase::InRound(Box::new(Round::new(info, node, &mut self.context, now)));
             }
@@ -148,7 +152,7 @@ impl Supervisor {
         match &self.phase {
             Phase::InRound(round) => round.next_timeout(),
             Phase::Leaving(deadline) | Phase::Flushing(deadline, _) => *deadline,
-            Phase::Preloading | Phase::Waiting | Phase::Exited => None,
+            Phase::Waiting | Phase::Exited => None,
         }
     }
 
@@ -190,7 +194,7 @@ impl Supervisor {
                 context.is_hurried |= is_repeat;
                 *deadline = Some(if is_repeat { now } else { grace_end.max(now + MIN_WAIT) });
             }
-            Phase::Preloading | Phase::Waiting | Phase::Exited => {}
+            Phase::Waiting | Phase::Exited => {}
         }
     }
 
@@ -210,7 +214,6 @@ impl Supervisor {
             }
         }
         match self.phase {
-            Phase::Preloading if self.context.is_leaving() => self.flush(now),
             Phase::Waiting | Phase::Leaving(_) if self.end.is_some() => self.flush(now),
             Phase::Waiting if self.context.is_leaving() => {
                 self.context.act(Action::Leave);
@@ -268,7 +271,16 @@ impl Supervisor {
                 code
             }
             (None, Some(JobEnd::Failed(ending))) => self.report_failure(ending),
-            (None, Some(JobEnd::Succeeded)) => 0,
+            (None, Some(JobEnd::Succeeded))
+                if self.was_member || self.context.settings.is_named =>
+            {
+                0
+            }
+            // Whoever has started this node may have meant it for a run of its own.
+            (None, Some(JobEnd::Succeeded)) => {
+                self.context.say(Notice::Fault(Fault::NeverUsed));
+                1
+            }
             (None, None) => 1,
         };
         self.save_unsettled();

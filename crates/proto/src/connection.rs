@@ -44,6 +44,8 @@ pub(crate) struct Connection {
     pub(crate) pid: Option<u32>,
     /// Whether it has sent HELLO, and so may use more than PyTorch's operations.
     pub(crate) is_native: bool,
+    /// Whether it was admitted for PyTorch's operations alone.
+    pub(crate) is_restricted: bool,
     /// Whether it has done more than look at the status.
     pub(crate) is_client: bool,
     /// Whether it has a reservation for a large request.
@@ -130,6 +132,7 @@ impl Connections {
             peer,
             pid: None,
             is_native: false,
+            is_restricted: false,
             is_client: false,
             has_reservation: false,
             is_blocked: false,

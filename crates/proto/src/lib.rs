@@ -20,4 +20,5 @@ pub mod relay;
 pub mod server;
 pub mod status;
 mod text;
+pub mod token;
 pub mod wire;

@@ -56,13 +56,21 @@ pub struct Config {
     pub max_buffered: usize,
     /// How long after its last client has gone the store forgets everything.
     pub reset_after: Option<Duration>,
+    /// Whether the driver admits only one owner, whose user names may then differ between hosts.
+    pub has_one_owner: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
         let four_gib = usize::try_from(4_u64 << 30).unwrap_or(usize::MAX / 4);
         let limits = Limits { request_len: 64 << 20, ..Limits::PYTORCH };
-        Self { limits, max_memory: four_gib, max_buffered: four_gib, reset_after: None }
+        Self {
+            limits,
+            max_memory: four_gib,
+            max_buffered: four_gib,
+            reset_after: None,
+            has_one_owner: false,
+        }
     }
 }
 
@@ -155,6 +163,11 @@ impl Store {
         }
         self.file_limit = file_limit;
         id
+    }
+
+    /// Keeps a connection to PyTorch's operations, and so out of groups, jobs and the status.
+    pub fn restrict(&mut self, id: ConnectionId) {
+        self.connections[id].is_restricted = true;
     }
 
     /// Removes a connection. If it is a member of a group, the others are told `how` it went.

@@ -8,7 +8,7 @@ use musterpoint_util::Printable;
 use serde::{Deserialize, Serialize};
 
 /// The version of everything beyond PyTorch's operations. Raise it with any change to a message.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// How long the store gets, after a deadline, to say who is missing.
 pub const GRACE: Duration = Duration::from_millis(500);
@@ -61,6 +61,7 @@ pub mod op {
     pub const JOB: u8 = 133;
     pub const HEARTBEAT: u8 = 134;
     pub const RELAY: u8 = 135;
+    pub const PROOF: u8 = 136;
 }
 
 /// Why a well-formed request was not applied. The numbers are on the wire.

@@ -2,9 +2,8 @@
 
 use std::time::Instant;
 
-use musterpoint_proto::greeting::{Dialect, Greeting, OpenFileLimit, Opening, Role};
+use musterpoint_proto::greeting::OpenFileLimit;
 use musterpoint_proto::server::{Budget, Config, ConnectionId, Output, Stop, Store, Turn};
-use musterpoint_proto::wire::Limits;
 use musterpoint_util::RecvBuffer;
 
 fn hex(text: &str) -> Vec<u8> {
@@ -19,11 +18,11 @@ fn the_relay_refuses_what_is_out_of_turn_out_of_range_or_too_large() {
     let large = format!("87 f203000000000000 00 ee07 {} 00", "6a".repeat(1006));
     for calls in ["87 0100000000000000 03", &open.repeat(2), &format!("{open} {rank_1_of_1}")] {
         let mut client = Client::new(None);
-        client.ask("80 03000000").unwrap();
+        client.ask("80 04000000").unwrap();
         assert!(client.ask(calls).unwrap_err().contains("out of turn"), "{calls}");
     }
     let mut client = Client::new(None);
-    client.ask("80 03000000").unwrap();
+    client.ask("80 04000000").unwrap();
     assert!(client.ask(&large).unwrap_err().contains("no room"));
 }
 
@@ -60,7 +59,7 @@ impl Client {
 #[test]
 fn writes_get_verdicts_and_a_group_its_results() {
     let mut client = Client::new(None);
-    client.expect("80 03000000", &format!("03000000 {LIMITS} 0000000000000000"));
+    client.expect("80 04000000", &format!("04000000 {LIMITS} 0000000000000000"));
     client.expect(&format!("01 {KEY} 0100000000000000 78"), "00");
     client.expect(&format!("04 {KEY} 0100000000000000"), "02 02");
     client.expect(&format!("01 {KEY} e803000000000000 {}", "00".repeat(1000)), "02 01");
@@ -78,7 +77,7 @@ fn writes_get_verdicts_and_a_group_its_results() {
 #[test]
 fn tagged_waits_are_answered_by_their_tags() {
     let mut client = Client::new(None);
-    client.expect("80 03000000", &format!("03000000 {LIMITS} 0000000000000000"));
+    client.expect("80 04000000", &format!("04000000 {LIMITS} 0000000000000000"));
     client.expect(&format!("83 0700 06 0100000000000000 {KEY}"), "");
     client.expect(&format!("83 0801 12 {KEY} 0200000000000000"), "");
     client.expect("84 0700 84 0700", "0700 01 00");
@@ -89,7 +88,7 @@ fn tagged_waits_are_answered_by_their_tags() {
     assert_eq!(client.ask("83 0000 03"), Err("unexpected opcode 3".into()));
 
     let mut client = Client::new(Some(OpenFileLimit(1024)));
-    client.expect("80 03000000", &format!("03000000 {LIMITS} 0004000000000000"));
+    client.expect("80 04000000", &format!("04000000 {LIMITS} 0004000000000000"));
     assert!(client.ask("0d 00000000").unwrap_err().contains("1024 open files"));
 }
 
@@ -108,73 +107,16 @@ fn our_operations_need_a_hello_with_our_version() {
         assert!(Client::new(None).ask(native).is_err(), "{native}");
     }
     let refusal = Client::new(None).ask("80 02000000").unwrap_err();
-    assert!(refusal.contains("version 2") && refusal.contains("version 3"), "{refusal}");
+    assert!(refusal.contains("version 2") && refusal.contains("version 4"), "{refusal}");
     let mut client = Client::new(None);
-    client.ask("80 03000000").unwrap();
+    client.ask("80 04000000").unwrap();
     assert_eq!(client.ask(&tagged.repeat(2)), Err("the tag 0 is in use".into()));
 }
 
-/// Gives what the client sends, and how its greeting ends.
-fn greet(role: Role, replies: &str) -> (Vec<u8>, Result<Dialect, String>) {
-    let (mut greeting, mut sent, mut replies) = (Greeting::new(role), Vec::new(), hex(replies));
-    loop {
-        sent.extend(greeting.request());
-        let reply = match greeting.reply_len() {
-            len if len <= replies.len() => Ok(replies.drain(..len).collect()),
-            _ => Err(std::io::ErrorKind::UnexpectedEof.into()),
-        };
-        if let Some(end) = greeting.handle_input(reply).transpose() {
-            assert_eq!(replies, [], "the greeting left bytes unread");
-            return (sent, end.map_err(|error| error.to_string()));
-        }
-    }
-}
-
 #[test]
-fn a_client_greets_each_kind_of_server() {
-    let discovery = "00cef7853c 05 0100000000000000 1600000000000000 \
-        6d7573746572706f696e742f657874656e73696f6e73";
-    let (client, limits) = (Role::Client { pid: 7 }, Config::default().limits);
-    let hello = "80 03000000 0d 07000000";
-    for (role, replies, request, is_native, limits) in [
-        (client, "01 00", "05 0000000000000000", false, Limits::PYTORCH),
-        (client, &format!("00 03000000 {LIMITS} 0000000000000000 07000000"), hello, true, limits),
-        (
-            Role::Observer,
-            &format!("00 03000000 {LIMITS} 4000000000000000"),
-            "80 03000000",
-            true,
-            limits,
-        ),
-    ] {
-        let sent = hex(&format!("{discovery} {request}"));
-        assert_eq!(greet(role, replies), (sent, Ok(Dialect { is_native, limits })));
-    }
-    for (replies, cause) in [
-        ("", "older than 2.2"),
-        ("00", "closed the connection"),
-        ("52", "requires TLS"),
-        ("48", "does not speak"),
-        ("01 01", "does not speak"),
-        (&format!("00 03000000 {LIMITS} 0000000000000000 08000000"), "does not speak"),
-        ("00 02000000", "speaks version 2 of Musterpoint's protocol, and this side version 3"),
-        (&format!("00 03000000 {LIMITS} 4000000000000000"), "64 open files"),
-    ] {
-        assert!(greet(client, replies).1.unwrap_err().contains(cause), "{replies}");
-    }
-}
-
-#[test]
-fn a_server_recognises_each_kind_of_client() {
-    assert!(matches!(Opening::of(&hex("00cef785")), Opening::Incomplete));
-    assert!(matches!(Opening::of(&hex("00cef7853c 07")), Opening::Validated([7])));
-    for (start, answer, cause) in [
-        ("160301", "15030300020246", "uses TLS"),
-        ("03 0500000000000000 696e69742f", "", "PyTorch 2.1 or older"),
-        ("474554202f", "", "began with \"GET /\""),
-    ] {
-        let start = hex(start);
-        let Opening::Refused { reply, error } = Opening::of(&start) else { panic!("{cause}") };
-        assert!(reply == hex(answer) && error.to_string().contains(cause), "{error}");
-    }
+fn a_restricted_connection_has_only_pytorchs_operations() {
+    let mut client = Client::new(None);
+    client.0.restrict(client.1);
+    client.expect(&format!("03 {KEY}"), "0000000000000000");
+    assert_eq!(client.ask("80 04000000"), Err("unexpected opcode 128".into()));
 }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use musterpoint::acceptor::Cidr;
-use musterpoint::socket::internal::{Url, destinations};
+use musterpoint::socket::internal::{Url, destinations, host_and_port};
+use musterpoint::store::internal::allowed_by_variable;
 use musterpoint::{EndpointList, Security};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -118,8 +119,19 @@ pub(crate) fn destination(text: &str) -> PyResult<EndpointList> {
     destinations(text).map_err(invalid)
 }
 
-pub(crate) fn blocks(texts: &[String]) -> PyResult<Vec<Cidr>> {
-    texts.iter().map(|text| text.parse().map_err(invalid)).collect()
+/// With none, `MUSTERPOINT_ALLOW` is checked, and left to the store.
+pub(crate) fn blocks(texts: &[String]) -> PyResult<Option<Vec<Cidr>>> {
+    match texts {
+        [] => allowed_by_variable().map(|_| None).map_err(invalid),
+        _ => texts.iter().map(|text| text.parse().map(Some).map_err(invalid)).collect(),
+    }
+}
+
+/// `MASTER_ADDR` and `MASTER_PORT` as one address.
+#[pyfunction]
+pub(crate) fn master(host: &str, port: Option<&str>) -> PyResult<String> {
+    let master = host_and_port(host, port, 29500).map(|endpoint| endpoint.to_string());
+    master.map_err(|error| invalid(format!("MASTER_ADDR and MASTER_PORT: {error}")))
 }
 
 /// From the variables that PyTorch and the command read.

@@ -34,6 +34,8 @@ struct Settings {
     insists: bool,
     allow: Vec<String>,
     advertise: Option<String>,
+    /// The workers' script and its arguments, if the job's name is only a default.
+    unnamed: Vec<std::ffi::OsString>,
 }
 
 #[pyclass(frozen, module = "musterpoint._native")]
@@ -80,8 +82,11 @@ impl Job {
         if let Some(host) = settings.advertise {
             job = job.advertise(host);
         }
-        if !settings.allow.is_empty() {
-            job = job.allow(blocks(&settings.allow)?);
+        if let Some(blocks) = blocks(&settings.allow)? {
+            job = job.allow(blocks);
+        }
+        if let Some((script, arguments)) = settings.unnamed.split_first() {
+            job = internal::unnamed(job, script, arguments);
         }
         let (shared, coordinator) = (shared()?, Mutex::new(None));
         job = internal::on_coordinator(job, move |hosted| {

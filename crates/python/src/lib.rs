@@ -20,6 +20,7 @@ mod store;
 mod _native {
     #[pymodule_export]
     use crate::{
+        arguments::master,
         call::{Call, next_completed},
         group::{Group, join},
         job::{Job, Round},

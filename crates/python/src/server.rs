@@ -3,7 +3,8 @@
 use std::sync::Mutex;
 
 use futures::future::OptionFuture;
-use musterpoint::{Acceptor, Endpoint, store};
+use musterpoint::store::internal::bind_reachable;
+use musterpoint::{Endpoint, store};
 use musterpoint_util::lock;
 use pyo3::prelude::*;
 
@@ -29,11 +30,11 @@ impl Server {
         let endpoint: Endpoint = address.parse().map_err(invalid)?;
         let shared = shared()?;
         let mut builder = store::Server::builder().security(security()?);
-        if !allow.is_empty() {
-            builder = builder.allow(blocks(&allow)?);
+        if let Some(blocks) = blocks(&allow)? {
+            builder = builder.allow(blocks);
         }
         Ok(Call::new(async move {
-            let server = builder.listen(Acceptor::bind(endpoint).await.map_err(of_system)?);
+            let server = builder.listen(bind_reachable(endpoint).await.map_err(of_system)?);
             let served = lock(&shared.sockets).serve(server.local_addrs());
             Ok(Self {
                 address: server.local_addr().to_string(),

@@ -95,8 +95,8 @@ impl GroupBuilder {
         Self { silence, ..self }
     }
 
-    /// How to connect to the store and to other members. Its own timeout is not used, and its
-    /// socket options apply only to links that this member dials.
+    /// How to connect to the store and to other members. If it has a timeout of its own, that
+    /// bounds each connect, and the time for joining starts once the store has answered.
     pub fn connector(self, connector: Connector) -> Self {
         Self { connector, ..self }
     }
@@ -221,12 +221,14 @@ impl GroupBuilder {
         host: Option<&Host>,
         deadline: Instant,
     ) -> Result<Group, Error> {
-        let connector = self.connector.clone().timeout(self.timeout);
+        let stated = self.connector.stated_timeout();
+        let connector = self.connector.clone().timeout(stated.unwrap_or(self.timeout));
         let admit = |connection| host.into_iter().for_each(|host| host.admit(connection));
         let role = Role::Client { pid: std::process::id() };
         let link =
             StoreLink::open(connector, &self.security, store, role, admit).instrument(self.span());
         let link = link.await.map_err(|error| self.context(Step::Join).error(error))?;
+        let deadline = stated.map_or(deadline, |_| deadline_in(self.timeout));
         self.join_over(link, host.is_some(), deadline).await
     }
 

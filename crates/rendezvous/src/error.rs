@@ -3,7 +3,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use musterpoint_proto::group::message::{Attendance, Collective, Failure};
-use musterpoint_proto::job::message::{Conflict, Ending, Outcome};
+use musterpoint_proto::job::message::{Conflict, Difference, Ending, Outcome};
 use musterpoint_proto::wire::ProtocolViolation;
 use musterpoint_proto::wire::{Departure, Process};
 use musterpoint_store::link::{Loss, OpenError};
@@ -41,7 +41,7 @@ pub enum ErrorKind {
     WrongSize,
     /// The group has formed already, and has no free rank.
     Full,
-    /// Members called different collectives, or only some nodes of a job are launchers.
+    /// Members called different collectives, or a job's nodes differ in a setting of the whole job.
     Mismatch,
     /// An earlier collective of this member was cancelled.
     Cancelled,
@@ -121,6 +121,16 @@ pub(crate) enum Cause {
 }
 
 impl Cause {
+    /// Whether a dial has reached a store that does not admit this side.
+    #[cfg(feature = "etcd")]
+    pub(crate) fn is_denial(&self) -> bool {
+        let Self::Open(OpenError::Connect(error)) = self else { return false };
+        error.outcomes().iter().any(|outcome| {
+            outcome.step() == musterpoint_connector::Step::Greeting
+                && outcome.error().kind() == io::ErrorKind::PermissionDenied
+        })
+    }
+
     /// Whether a dial has found every port closed.
     pub(crate) fn is_refusal(&self) -> bool {
         let Self::Open(OpenError::Connect(error)) = self else { return false };
@@ -231,12 +241,14 @@ impl Error {
                 ErrorKind::DuplicateRank
             }
             Cause::Group(Failure::WrongSize { .. })
-            | Cause::Refused(Conflict::NodeCount { .. }) => ErrorKind::WrongSize,
+            | Cause::Refused(Conflict::Terms { difference: Difference::NodeCount(_), .. }) => {
+                ErrorKind::WrongSize
+            }
             Cause::Group(Failure::Ended(_)) => ErrorKind::RoundEnded,
             Cause::JobFailed(_) => ErrorKind::JobFailed,
             Cause::Superseded => ErrorKind::Superseded,
             Cause::Group(Failure::Full { .. }) => ErrorKind::Full,
-            Cause::Group(Failure::Mismatch(_)) | Cause::Refused(Conflict::Launcher { .. }) => {
+            Cause::Group(Failure::Mismatch(_)) | Cause::Refused(Conflict::Terms { .. }) => {
                 ErrorKind::Mismatch
             }
             Cause::Group(Failure::TooMuchData) | Cause::TooLarge(_) | Cause::Invalid(_) => {

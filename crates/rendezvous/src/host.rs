@@ -12,7 +12,8 @@ use std::{io, thread};
 
 use futures::FutureExt;
 use futures::future::OptionFuture;
-use musterpoint_acceptor::{Acceptor, Endpoint};
+use musterpoint_acceptor::Endpoint;
+use musterpoint_store::internal::bind_reachable;
 use musterpoint_store::{Server, ServerBuilder};
 use musterpoint_util::{catch_panic, lock};
 use tokio::sync::{Notify, oneshot};
@@ -190,7 +191,7 @@ async fn serve(
     builder: ServerBuilder,
     report: oneshot::Sender<io::Result<Host>>,
 ) {
-    let starting = async { Ok(builder.listen(Acceptor::bind(&endpoint).await?)) };
+    let starting = async { Ok(builder.listen(bind_reachable(&endpoint).await?)) };
     let server = match catch_panic(starting).await {
         Ok(server) => server,
         Err(error) => return drop(report.send(Err(error))),

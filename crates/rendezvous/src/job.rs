@@ -15,6 +15,7 @@ mod participation;
 mod roster;
 mod round;
 mod task;
+mod unnamed;
 
 use std::ops::RangeInclusive;
 
@@ -87,9 +88,10 @@ impl Job {
     /// - [`Superseded`](crate::ErrorKind::Superseded) if the name now belongs to another run.
     /// - [`TimedOut`](crate::ErrorKind::TimedOut) if no round formed in time, with who has come or why
     ///   there is no coordinator. Also if this node cannot learn whether its round has succeeded.
-    /// - [`Store`](crate::ErrorKind::Store) if etcd has turned this node down or no longer knows its run.
-    /// - [`DuplicateRank`](crate::ErrorKind::DuplicateRank) or
-    ///   [`WrongSize`](crate::ErrorKind::WrongSize) if this node contradicts one that came earlier.
+    /// - [`Store`](crate::ErrorKind::Store) if the coordinator or etcd has turned this node down, or
+    ///   etcd no longer knows its run.
+    /// - [`DuplicateRank`](crate::ErrorKind::DuplicateRank), [`WrongSize`](crate::ErrorKind::WrongSize)
+    ///   or [`Mismatch`](crate::ErrorKind::Mismatch) if this node contradicts one that came earlier.
     ///
     /// # Cancel safety
     ///

@@ -102,18 +102,14 @@ impl Peers {
         let acceptor = group.run_local_step(collective, binding).await?;
 
         let advertised = addresses::to_advertise(settings.advertised, acceptor.local_addr(), local);
-        let credentials = Credentials {
-            token: group.assignment.token,
-            collective: group.collectives,
-            rank: group.rank(),
-        };
+        let credentials = Credentials::new(group.assignment.token, group.collectives, group.rank());
         let (admit, admitted) = mpsc::channel(2 * group.size());
         let security = settings.security.clone();
         let listener =
             Listener::builder().listen_over(acceptor, move |stream| security.accept(stream));
         let (size, failure) = (group.size(), Arc::new(OnceLock::new()));
         tokio::spawn({
-            let failure = Arc::clone(&failure);
+            let (failure, credentials) = (Arc::clone(&failure), credentials.clone());
             async move {
                 let admitting = admission::admit_members(listener, credentials, size, &admit);
                 if let Err(error) = catch_panic(admitting).await {

@@ -159,3 +159,8 @@ impl Keepalive {
         TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(probes)
     }
 }
+
+/// `options`, with this size of the receive buffer unless they have one.
+pub fn or_recv_buffer_size(options: SocketOptions, bytes: usize) -> SocketOptions {
+    options.recv_buffer_size(options.recv_buffer_size.unwrap_or(bytes))
+}

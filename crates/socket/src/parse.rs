@@ -27,6 +27,24 @@ pub fn with_default_port(input: &str, port: u16) -> Result<Endpoint, EndpointErr
     endpoint(input).or_else(|error| Endpoint::new(input, port).map_err(|_| error))
 }
 
+/// Reads a host and a port that are given apart, as in `MASTER_ADDR` and `MASTER_PORT`. The host may
+/// have a port too, unless the two differ.
+pub fn host_and_port(host: &str, port: Option<&str>, default: u16) -> Result<Endpoint, String> {
+    // This spelling takes an IPv6 host with or without brackets.
+    let pair = |host: &str, port: &str| endpoint(&format!("({}, {})", host.trim(), port.trim()));
+    let joined = match (endpoint(host), port) {
+        (Ok(whole), None) => Ok(whole),
+        (Ok(whole), Some(port)) => match pair(&whole.host(), port) {
+            Ok(stated) if stated != whole => {
+                return Err(format!("{whole} has one port, and {} is given too", stated.port()));
+            }
+            stated => stated,
+        },
+        (Err(_), _) => pair(host, port.unwrap_or(&default.to_string())),
+    };
+    joined.and_then(destinations).and_then(Endpoint::try_from).map_err(|error| error.to_string())
+}
+
 /// Converts to endpoints that can be connected to, which rules out port 0 and ranges of ports.
 pub fn destinations(input: impl ToEndpoint) -> Result<EndpointList, EndpointError> {
     let list = input.to_endpoint_list()?;

@@ -2,23 +2,37 @@
 
 use std::io;
 
-use musterpoint_proto::greeting::{Dialect, Greeting, Role};
+use musterpoint_proto::greeting::{Dialect, Greeting, GreetingStep, Role};
 use musterpoint_transport::Stream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::token;
 
 pub(crate) async fn greet(stream: &mut Stream, role: Role) -> io::Result<Dialect> {
     let mut greeting = Greeting::new(role);
     loop {
         let exchange = async {
-            stream.write_all(&greeting.request()).await?;
+            stream.write_all(&greeting.take_request()).await?;
             stream.flush().await?;
             let mut reply = vec![0; greeting.reply_len()];
             stream.read_exact(&mut reply).await?;
             Ok(reply)
         };
         let reply = exchange.await;
-        if let Some(dialect) = greeting.handle_input(reply)? {
-            return Ok(dialect);
+        match greeting.handle_input(reply)? {
+            GreetingStep::Exchange => {}
+            GreetingStep::Prove(theirs) => {
+                greeting.prove(token::load().await.map_err(no_token)?, theirs, token::nonce()?);
+            }
+            GreetingStep::Done(dialect) => return Ok(dialect),
         }
     }
+}
+
+fn no_token(cause: io::Error) -> io::Error {
+    let message = format!(
+        "the store admits only its owner, and this side has no token ({cause}). Set \
+         MUSTERPOINT_TOKEN here to what `musterpoint token` prints there, or start the store with --allow"
+    );
+    io::Error::new(io::ErrorKind::PermissionDenied, message)
 }

@@ -21,9 +21,13 @@ mod client;
 mod error;
 mod greet;
 #[doc(hidden)]
+pub mod internal;
+#[doc(hidden)]
 pub mod link;
 mod liveness;
+mod origin;
 mod server;
+mod token;
 
 pub use bytes::Bytes;
 pub use client::{Client, ClientBuilder};

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use futures::StreamExt;
-use musterpoint_connector::{Connector, Endpoint, EndpointList, SocketOptions};
+use musterpoint_connector::{Connector, Endpoint, EndpointList};
 use musterpoint_framing::{Framed, Prefix};
 use musterpoint_proto::greeting::Role;
 use musterpoint_proto::group::message::MAX_RESULT_LEN;
@@ -87,8 +87,7 @@ impl StoreLink {
             let dialect = greet(&mut stream, role).await?;
             Ok((stream, dialect, addrs, store))
         };
-        let connector =
-            connector.socket_options(SocketOptions::new().recv_buffer_size(RECV_BUFFER));
+        let connector = connector.or_recv_buffer_size(RECV_BUFFER);
         let (stream, dialect, addrs, store) =
             connector.connect_with_endpoint(stores, greeting).await.map_err(OpenError::Connect)?;
         if !dialect.is_native {

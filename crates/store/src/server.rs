@@ -1,12 +1,14 @@
-//! The server's handle. The decisions are made by `musterpoint_proto::store`, and the modules here
+//! The server's handle. The decisions are made by `musterpoint_proto::server`, and the modules here
 //! connect that to sockets, tasks and timers.
 
 mod admission;
+mod allow_list;
 mod builder;
 mod connection;
 mod dead_host;
 mod handles;
 mod housekeeping;
+mod owner;
 mod shared;
 mod status_writer;
 mod tasks;
@@ -16,15 +18,20 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use musterpoint_acceptor::{Acceptor, ToEndpoint};
+use musterpoint_acceptor::ToEndpoint;
 use musterpoint_proto::server::{Budget, StatusScan};
 use tokio::sync::oneshot;
 
 pub use self::builder::ServerBuilder;
 use self::shared::Shared;
+use crate::internal::bind_reachable;
 use crate::status::{Status, Totals};
 
 /// A store that runs in the background until it is shut down or dropped.
+///
+/// Unless it has [an allow-list](ServerBuilder::allow) or TLS, it admits only its owner: the same user
+/// of this machine, root, and whoever has the same token. That is `MUSTERPOINT_TOKEN`, or else the
+/// file `~/.config/musterpoint/token`, which is made on first need.
 ///
 /// ```
 /// use musterpoint_store::{Client, Server};
@@ -49,15 +56,17 @@ pub struct Server {
 impl Server {
     /// Starts a store on `endpoint` with the defaults.
     ///
+    /// A host's name that leads only to loopback here, as on Debian, stands for every interface.
+    ///
     /// # Errors
     ///
-    /// As for [`Acceptor::bind`].
+    /// As for [`Acceptor::bind`](crate::Acceptor::bind).
     ///
     /// # Cancel safety
     ///
     /// Cancel safe: a call that did not complete started nothing.
     pub async fn bind(endpoint: impl ToEndpoint) -> Result<Self, musterpoint_acceptor::Error> {
-        Ok(Self::builder().listen(Acceptor::bind(endpoint).await?))
+        Ok(Self::builder().listen(bind_reachable(endpoint).await?))
     }
 
     /// Settings for a server.
@@ -81,7 +90,7 @@ impl Server {
     /// after that connection is made and before it sends anything. `peer` must be on this host.
     #[doc(hidden)]
     pub fn allow_connection(&self, peer: SocketAddr) {
-        self.shared.access.allow_connection(peer);
+        self.shared.access.allow_list.iter().for_each(|list| list.allow_connection(peer));
     }
 
     /// The totals, and who is waiting for what.

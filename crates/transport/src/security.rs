@@ -37,7 +37,7 @@ impl Security {
     /// # Errors
     ///
     /// [`ErrorKind::InvalidFile`] if a file is unreadable or damaged, if the key is encrypted, of
-    /// an unsupported type or not the certificate's, or if every CA has expired.
+    /// an unsupported type or not the certificate's, or if the certificate or every CA has expired.
     /// [`ErrorKind::Unsupported`] without the `tls` feature.
     pub fn mutual_tls(
         cert: impl AsRef<Path>,

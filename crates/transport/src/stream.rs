@@ -9,8 +9,8 @@ use crate::tls::{self, TlsStream};
 
 /// A TCP connection, perhaps inside TLS.
 ///
-/// A TLS peer that exits without `close_notify` reads as the end of the stream, like a plain one.
-/// Protocols on top must therefore tell for themselves whether a message is whole, as frames do.
+/// A TLS stream that ends without `close_notify` may have been cut, so that read fails with
+/// `UnexpectedEof`. Call `shutdown` to end one cleanly.
 ///
 /// ```no_run
 /// use tokio::io::AsyncWriteExt;
@@ -74,12 +74,7 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        match either!(self.poll_read(cx, buf)) {
-            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                Poll::Ready(Ok(()))
-            }
-            polled => polled,
-        }
+        either!(self.poll_read(cx, buf))
     }
 }
 

@@ -10,7 +10,7 @@ use clap::{Arg, CommandFactory, FromArgMatches};
 use musterpoint_launcher::{ByRank, Signal};
 
 use crate::failure::{self, Failure};
-use crate::options::{duration, variable};
+use crate::options::{duration, number, variable};
 use crate::run::{Modules, modules, node_count};
 
 /// torchrun reads no variable for these.
@@ -52,7 +52,7 @@ pub(super) struct Flags {
     #[arg(long)]
     pub(super) standalone: bool,
     /// How many failures, in the whole job, are followed by a restart
-    #[arg(long, value_name = "K", default_value_t = 0)]
+    #[arg(long, value_name = "K", default_value_t = 0, value_parser = number::<u32>)]
     pub(super) max_restarts: u32,
     /// A worker's exit is noticed at once, whatever this is
     #[arg(long, value_name = "SECONDS", value_parser = duration)]
@@ -94,13 +94,13 @@ pub(super) struct Flags {
     #[arg(long, value_name = "TEXT,…", default_value = "", hide_default_value = true, value_parser = texts)]
     pub(super) duplicate_stderr_filters: List<String>,
     /// This node's rank, for the static back end [default: 0]
-    #[arg(long, value_name = "R")]
+    #[arg(long, value_name = "R", value_parser = number::<usize>)]
     pub(super) node_rank: Option<usize>,
     /// Node 0's host, for the static back end [default: 127.0.0.1]
     #[arg(long, value_name = "HOST")]
     pub(super) master_addr: Option<String>,
     /// Its port [default: 29500]
-    #[arg(long, value_name = "PORT")]
+    #[arg(long, value_name = "PORT", value_parser = number::<u16>)]
     pub(super) master_port: Option<u16>,
     /// Where the others find this node
     #[arg(long, value_name = "HOST")]
@@ -117,7 +117,7 @@ pub(super) struct Flags {
     /// Give each worker LOCAL_RANK=0 and one visible device
     #[arg(long)]
     pub(super) virtual_local_rank: bool,
-    /// Import these modules once, and fork every round's workers from that process. torchrun lacks this
+    /// Have the next round's workers import these modules ahead of it. torchrun lacks this
     #[arg(long, value_name = "MODULE,…", value_parser = modules)]
     pub(super) preload: Vec<Modules>,
     #[arg(long, hide = true, default_value = "null")]

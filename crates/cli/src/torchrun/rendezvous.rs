@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use musterpoint::Endpoint;
 use musterpoint::rendezvous::{Hosting, Job};
-use musterpoint::socket::internal::with_default_port;
+use musterpoint::socket::internal::{host_and_port, with_default_port};
 use musterpoint_launcher::Location;
 use musterpoint_launcher::{Cluster, Nodes};
 
@@ -89,7 +89,10 @@ pub(super) fn choose(flags: &Flags) -> Result<(String, Nodes)> {
         job = job.silence_timeout(silence);
     }
     let finish = or_variable(flags.exit_barrier_timeout, "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT")?;
-    let cluster = Cluster { job, coordinator, finish_timeout: finish.unwrap_or(Duration::MAX) };
+    // An empty id is what an unset variable gives.
+    let is_named = !["none", ""].contains(&name.trim());
+    let cluster =
+        Cluster { job, is_named, coordinator, finish_timeout: finish.unwrap_or(Duration::MAX) };
     Ok((name, Nodes::Distributed(Box::new(cluster))))
 }
 
@@ -105,8 +108,12 @@ fn master(flags: &Flags, endpoint: &str) -> Result<Endpoint> {
         return endpoint.parse().map_err(wrong("--rdzv-endpoint"));
     }
     let host = flags.master_addr.as_deref().unwrap_or("127.0.0.1");
-    Endpoint::new(host.trim(), flags.master_port.unwrap_or(STATIC_PORT))
-        .map_err(wrong("--master-addr"))
+    match flags.master_port {
+        // One node then takes a free port.
+        Some(0) => Endpoint::new(host.trim(), 0).map_err(wrong("--master-addr")),
+        port => host_and_port(host, port.map(|port| port.to_string()).as_deref(), STATIC_PORT)
+            .map_err(wrong("--master-addr")),
+    }
 }
 
 /// Scripts often pass these to every back end, so an error would break them for nothing.

@@ -8,16 +8,17 @@ use super::Flags;
 use crate::failure::{Failure, Result};
 
 /// The program and its arguments.
-pub(super) fn command(flags: &Flags) -> Result<(OsString, Vec<OsString>)> {
+pub(super) fn command(flags: &Flags) -> Result<Vec<OsString>> {
     let interpreter: &[&str] = match (flags.run_path, flags.no_python, flags.module) {
         (false, true, true) => {
             return Err(Failure::usage("--no-python and --module exclude each other"));
         }
-        (false, true, false) => return Ok((flags.script[0].clone(), flags.script[1..].into())),
+        (false, true, false) => return Ok(flags.script.clone()),
         (false, false, true) => &["-u", "-m"],
         _ => &["-u"],
     };
-    Ok((python(), interpreter.iter().map(Into::into).chain(flags.script.clone()).collect()))
+    let options = interpreter.iter().map(Into::into);
+    Ok([python()].into_iter().chain(options).chain(flags.script.clone()).collect())
 }
 
 /// The meaning of `--nproc-per-node`.

@@ -21,7 +21,6 @@ use tokio::time::Instant;
 
 use super::stacks::{Location, Sample};
 use crate::message::{FromNode, Message};
-use crate::preload;
 use crate::process::spawn::Spawner;
 use crate::process::table::WorkerTable;
 use crate::process::tree::{self, ProcessInfo};
@@ -155,9 +154,7 @@ async fn frames(pid: Pid, spawner: &Spawner, deadline: Instant) -> Result<Vec<St
     };
     // Python lists its oldest thread last.
     threads.sort_by_key(is_main);
-    let mut frames = threads.pop().map_or(Vec::new(), |thread| thread.frames);
-    // What lies beneath a forked worker's script is ours.
-    frames.truncate(frames.iter().take_while(|frame| frame.filename != preload::FILE_NAME).count());
+    let frames = threads.pop().map_or(Vec::new(), |thread| thread.frames);
     let describe = |Frame { name, filename, short_filename, line }| {
         cut(&format!("{name} ({}:{line})", short_filename.unwrap_or(filename)), MAX_FRAME_LEN)
     };

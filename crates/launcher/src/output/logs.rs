@@ -1,13 +1,16 @@
 //! Where each worker's streams go, and the folders that hold its files.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{fs, io};
 
 use musterpoint_socket::host_name;
 use serde_json::Value;
 
-use super::{Display, Route, Stream};
+use super::{Display, Route, Stream, latest};
 use crate::placement::Placement;
 use crate::process::spawn::Input;
 use crate::{Launch, Style, template};
@@ -45,14 +48,23 @@ pub(crate) struct Streams {
     pub(crate) input: Input,
     pub(crate) stdout: Route,
     pub(crate) stderr: Route,
-    /// Where PyTorch's `@record` writes an exception. Empty means nowhere.
-    pub(crate) error_file: PathBuf,
+}
+
+impl Streams {
+    /// Gives them to `command`. Returns our ends of stdout and stderr, where those are pipes.
+    pub(crate) fn open(&self, command: &mut Command) -> io::Result<[Option<OwnedFd>; 2]> {
+        let (stdout, stderr) = (self.stdout.open()?, self.stderr.open()?);
+        command.stdin(self.input.open()?).stdout(stdout.0).stderr(stderr.0);
+        Ok([stdout.1, stderr.1])
+    }
 }
 
 pub(crate) struct Logs {
     style: LogStyle,
-    /// The files that are removed when the round has ended, if a worker has made them.
-    temporary: Vec<PathBuf>,
+    /// Holds this round's error files, if it has no other folder.
+    temporary: Option<PathBuf>,
+    /// Whether this node has pointed the documented paths at its run.
+    is_latest: bool,
 }
 
 enum LogStyle {
@@ -77,72 +89,100 @@ impl Logs {
             Style::Torchrun { logs, .. } => {
                 let mut flags = logs.clone();
                 let base = flags.dir.take();
-                let base =
-                    base.unwrap_or_else(|| std::env::temp_dir().join(unique("torchelastic")));
+                let base = base.map_or_else(|| make_private(temporary("torchelastic")), Ok)?;
                 if base != Path::new("/dev/null") {
                     flags.dir = Some(make_dir(&base.join(unique(&launch.name)))?);
                 }
                 LogStyle::Torchrun { flags, role: launch.role.clone() }
             }
         };
-        Ok(Self { style, temporary: Vec::new() })
+        Ok(Self { style, temporary: None, is_latest: false })
     }
 
-    /// What is to be done on disk before a round's workers start, if anything. Whatever fails there
-    /// is reported when their output is written.
-    pub(crate) fn prepare(&self, own: &Placement) -> Option<impl FnOnce() + use<>> {
-        let verdict = self.verdict_file(own)?;
+    /// What is to be done on disk before a round's workers start. Whatever fails there is reported
+    /// when their output is written.
+    pub(crate) fn prepare(&mut self, own: &Placement) -> impl FnOnce() + use<> {
+        let links = match &self.style {
+            LogStyle::Native { dir: Some(dir), .. } => {
+                Some((dir.clone(), own.round.id, !std::mem::replace(&mut self.is_latest, true)))
+            }
+            LogStyle::Native { dir: None, .. } => {
+                self.temporary = Some(temporary("musterpoint"));
+                None
+            }
+            LogStyle::Torchrun { .. } => None,
+        };
+        let (private, verdict) = (self.temporary.clone(), self.verdict_file(own));
         let folders: Vec<_> =
             (0..own.ranks().len()).filter_map(|i| self.worker_dir(own, i)).collect();
-        // Those of an earlier run in the same folder would be taken for this round's.
-        Some(move || {
-            _ = fs::remove_file(verdict);
+        move || {
+            _ = private.map(make_private);
+            // Under torchrun's names, a round that has used no restart shares the last one's folder.
+            _ = verdict.map(fs::remove_file);
             for folder in folders {
                 _ = fs::create_dir_all(&folder);
                 _ = fs::remove_file(folder.join(ERROR_FILE));
             }
-        })
+            if let Some((dir, round, is_first)) = links
+                && let Err(error) = latest::link(&dir, round, is_first)
+            {
+                tracing::warn!(%error, "cannot link to this round's logs from {}", dir.display());
+            }
+        }
     }
 
     /// It does no I/O.
-    pub(crate) fn streams(&mut self, own: &Placement, local_rank: usize) -> Streams {
-        let (rank, dir) = (own.ranks().start + local_rank, self.worker_dir(own, local_rank));
-        let error_file = dir.as_ref().map(|dir| dir.join(ERROR_FILE));
+    pub(crate) fn streams(&self, own: &Placement, local_rank: usize) -> Streams {
+        let rank = own.ranks().start + local_rank;
+        self.streams_in(self.worker_dir(own, local_rank).as_deref(), Some(rank), local_rank)
+    }
+
+    /// Streams of the kinds that `local_rank` has in any round, unless it is attached.
+    pub(crate) fn standby_streams(&self, local_rank: usize) -> Streams {
+        let dir = match &self.style {
+            LogStyle::Native { dir, .. } => dir,
+            LogStyle::Torchrun { flags, .. } => &flags.dir,
+        };
+        self.streams_in(dir.as_deref(), None, local_rank)
+    }
+
+    /// Where PyTorch's `@record` writes an exception. Empty means nowhere.
+    pub(crate) fn error_file(&self, own: &Placement, local_rank: usize) -> PathBuf {
+        let temporary = self.temporary.as_ref().map(|dir| dir.join(format!("{local_rank}.json")));
+        let kept = self.worker_dir(own, local_rank).map(|dir| dir.join(ERROR_FILE));
+        kept.or(temporary).unwrap_or_default()
+    }
+
+    fn streams_in(&self, dir: Option<&Path>, rank: Option<usize>, local_rank: usize) -> Streams {
+        let rank_text = rank.map(|rank| rank.to_string()).unwrap_or_default();
         match &self.style {
             LogStyle::Native { attach, .. } => {
-                let is_attached = *attach == Some(rank);
+                let is_attached = rank.is_some() && *attach == rank;
                 let [stdout, stderr] =
                     [Stream::Stdout, Stream::Stderr].map(|stream| match is_attached {
                         true => Route::to_console(stream, Display::Direct),
                         false => Route {
-                            file: dir.as_ref().map(|dir| log_file(dir, "", stream)),
-                            ..Route::to_console(stream, Display::Prefixed(format!("[{rank}] ")))
+                            file: dir.map(|dir| log_file(dir, "", stream)),
+                            ..Route::to_console(
+                                stream,
+                                Display::Prefixed(format!("[{rank_text}] ")),
+                            )
                         },
                     });
-                let error_file = error_file.unwrap_or_else(|| {
-                    let file = std::env::temp_dir().join(unique("musterpoint") + ".json");
-                    self.temporary.push(file.clone());
-                    file
-                });
                 let input = if is_attached { Input::Attached } else { Input::Nothing };
-                Streams { input, stdout, stderr, error_file }
+                Streams { input, stdout, stderr }
             }
             LogStyle::Torchrun { flags, role } => {
                 let values = [
                     ("role_name", role.clone()),
-                    ("rank", rank.to_string()),
+                    ("rank", rank_text),
                     ("local_rank", local_rank.to_string()),
                     ("hostname", host_name()),
                 ];
                 let prefix = template::fill(&flags.prefix, &values);
                 let [stdout, stderr] = [Stream::Stdout, Stream::Stderr]
-                    .map(|stream| flags.route(stream, local_rank, dir.as_deref(), &prefix));
-                Streams {
-                    input: Input::Shared,
-                    stdout,
-                    stderr,
-                    error_file: error_file.unwrap_or_default(),
-                }
+                    .map(|stream| flags.route(stream, local_rank, dir, &prefix));
+                Streams { input: Input::Shared, stdout, stderr }
             }
         }
     }
@@ -154,18 +194,16 @@ impl Logs {
 
     /// What is to be done on disk once a round has ended, if anything.
     pub(crate) fn clean_up(&mut self) -> Option<impl FnOnce() -> io::Result<()> + use<>> {
-        let files = Some(std::mem::take(&mut self.temporary)).filter(|files| !files.is_empty())?;
+        let folder = self.temporary.take()?;
         Some(move || {
-            files.into_iter().for_each(|file| _ = fs::remove_file(file));
+            _ = fs::remove_dir_all(folder);
             Ok(())
         })
     }
 
     fn round_dir(&self, own: &Placement) -> Option<PathBuf> {
         Some(match &self.style {
-            LogStyle::Native { dir, .. } => {
-                dir.as_ref()?.join(format!("round_{}", own.round.id.number))
-            }
+            LogStyle::Native { dir, .. } => latest::round_dir(dir.as_ref()?, own.round.id),
             LogStyle::Torchrun { flags, .. } => {
                 flags.dir.as_ref()?.join(format!("attempt_{}", own.round.restarts))
             }
@@ -240,12 +278,23 @@ fn make_dir(dir: &Path) -> io::Result<PathBuf> {
         .map_err(|error| naming(dir, error))
 }
 
+fn temporary(name: &str) -> PathBuf {
+    std::env::temp_dir().join(unique(name))
+}
+
+/// Other users could otherwise read the workers' output and exceptions there.
+fn make_private(dir: PathBuf) -> io::Result<PathBuf> {
+    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir);
+    made.map_err(|error| naming(&dir, error))?;
+    Ok(dir)
+}
+
 fn naming(path: &Path, error: io::Error) -> io::Error {
     io::Error::other(format!("cannot write logs to {}: {error}", path.display()))
 }
 
 /// One component of a path that begins like `name`, which may be any text.
-fn unique(name: &str) -> String {
+pub(super) fn unique(name: &str) -> String {
     let name = name[..name.floor_char_boundary(200)].replace('/', "_");
     format!("{name}_{}", &uuid::Uuid::new_v4().simple().to_string()[..8])
 }

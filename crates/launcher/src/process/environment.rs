@@ -1,6 +1,8 @@
 //! A worker's arguments and variables.
 
+use std::ffi::OsString;
 use std::num::NonZero;
+use std::path::Path;
 use std::process::Command;
 use std::{env, io, thread};
 
@@ -14,11 +16,10 @@ pub(crate) const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 /// Gives a variable's value from the round, its store and the worker's local rank.
 type Value = fn(&Placement, &Endpoint, usize) -> String;
 
-/// The variables that differ between workers or rounds.
-const VARYING: [(&str, Value); 14] = [
+/// The variables that only a round can give.
+const VARYING: [(&str, Value); 13] = [
     ("RANK", |own, _, local| (own.ranks().start + local).to_string()),
     ("WORLD_SIZE", |own, _, _| own.layout.size().to_string()),
-    ("LOCAL_RANK", |_, _, local| local.to_string()),
     ("GROUP_RANK", |own, _, _| own.node.to_string()),
     ("GROUP_WORLD_SIZE", |own, _, _| own.round.size.to_string()),
     ("ROLE_RANK", |own, _, local| (own.role_counts()[0] + local).to_string()),
@@ -36,30 +37,36 @@ pub(crate) fn varying_names() -> impl Iterator<Item = &'static str> {
     VARYING.into_iter().map(|(name, _)| name).chain([ERROR_FILE])
 }
 
-pub(crate) fn apply(
-    command: &mut Command,
-    launch: &Launch,
+pub(crate) fn varying(
     (own, store): (&Placement, &Endpoint),
     local_rank: usize,
-) -> io::Result<()> {
-    apply_constant(command, launch);
-    command.envs(VARYING.map(|(name, value)| (name, value(own, store, local_rank))));
-    let Style::Torchrun { virtual_local_rank, .. } = launch.style else {
-        command.args(&launch.args);
-        return Ok(());
-    };
-    let values = [("local_rank", local_rank.to_string())];
-    command.args(launch.args.iter().map(|arg| match arg.to_str() {
-        Some(text) => template::fill(text, &values).into(),
-        None => arg.clone(),
-    }));
-    if virtual_local_rank { show_one_device(command, local_rank) } else { Ok(()) }
+    error_file: &Path,
+) -> Vec<(&'static str, OsString)> {
+    let values = VARYING.map(|(name, value)| (name, value(own, store, local_rank).into()));
+    values.into_iter().chain([(ERROR_FILE, error_file.into())]).collect()
 }
 
-/// Sets the variables that are the same for each of this node's workers, in every round.
-pub(crate) fn apply_constant(command: &mut Command, launch: &Launch) {
+/// The program and its arguments.
+pub(crate) fn command_line(launch: &Launch, local_rank: usize) -> Vec<OsString> {
+    let mut words = launch.command.clone();
+    if let Style::Torchrun { .. } = launch.style {
+        let values = [("local_rank", local_rank.to_string())];
+        for word in &mut words[1..] {
+            *word = word.to_str().map_or(word.clone(), |text| template::fill(text, &values).into());
+        }
+    }
+    words
+}
+
+/// Sets the variables that are the same in every round.
+pub(crate) fn apply_constant(
+    command: &mut Command,
+    launch: &Launch,
+    local_rank: usize,
+) -> io::Result<()> {
     let signals: Vec<_> = launch.stop_signals.iter().map(|signal| signal.as_str()).collect();
     command.envs([
+        ("LOCAL_RANK", local_rank.to_string()),
         ("LOCAL_WORLD_SIZE", launch.workers.to_string()),
         ("ROLE_NAME", launch.role.clone()),
         ("TORCHELASTIC_RUN_ID", launch.name.clone()),
@@ -80,6 +87,10 @@ pub(crate) fn apply_constant(command: &mut Command, launch: &Launch) {
         set_default(command, "OMP_NUM_THREADS", threads.max(1));
     }
     command.envs(launch.variables.iter().cloned());
+    match launch.style {
+        Style::Torchrun { virtual_local_rank: true, .. } => show_one_device(command, local_rank),
+        _ => Ok(()),
+    }
 }
 
 fn set_default(command: &mut Command, name: &str, value: usize) {

@@ -11,6 +11,7 @@ use std::time::Instant;
 use std::{io, thread};
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
 use nix::unistd::{Pid, getpid, getppid, setpgid, setsid};
 use tokio::sync::oneshot;
@@ -66,15 +67,17 @@ impl Spawner {
         self.busy.load(Ordering::Acquire) == 0
     }
 
-    /// Starts a child that leads a process group, unless it is past `not_after` by then.
+    /// Starts a child that leads a process group, unless it is past `not_after` by then. It has
+    /// `inherited` under the same number.
     pub(crate) fn spawn(
         &self,
         command: Command,
         input: Input,
         not_after: Option<Instant>,
+        inherited: Option<OwnedFd>,
     ) -> impl Future<Output = io::Result<Pid>> + use<> {
         let (file_limit, watchdog) = (self.file_limit, self.watchdog.clone());
-        self.run(move || spawn(command, (input, not_after), file_limit, watchdog))
+        self.run(move || spawn(command, (input, not_after, inherited), file_limit, watchdog))
     }
 
     pub(crate) fn run<T: Send + 'static, F: FnOnce() -> io::Result<T> + Send + 'static>(
@@ -98,7 +101,7 @@ impl Spawner {
 
 fn spawn(
     mut command: Command,
-    (input, not_after): (Input, Option<Instant>),
+    (input, not_after, inherited): (Input, Option<Instant>, Option<OwnedFd>),
     file_limit: (rlim_t, rlim_t),
     watchdog: WatchdogSender,
 ) -> io::Result<Pid> {
@@ -130,6 +133,9 @@ fn spawn(
                 0,
             )
         };
+        if let Some(descriptor) = &inherited {
+            fcntl(descriptor, FcntlArg::F_SETFD(FdFlag::empty()))?;
+        }
         if getppid() != launcher {
             return Err(Errno::ESRCH.into());
         }
@@ -148,7 +154,7 @@ fn spawn(
 
 /// Adds the program, and the likely remedy.
 pub(crate) fn explain(error: io::Error, launch: &Launch) -> io::Error {
-    let (program, workers) = (Path::new(&launch.program), launch.workers);
+    let (program, workers) = (Path::new(&launch.command[0]), launch.workers);
     let shown = program.display();
     let hint = match error.raw_os_error().map(Errno::from_raw) {
         Some(Errno::EMFILE) => {

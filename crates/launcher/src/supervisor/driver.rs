@@ -123,7 +123,7 @@ impl<'a> Driver<'a> {
     /// It waits only for other tasks of this process to take a turn.
     async fn carry_out(&mut self, action: Action) -> ControlFlow<u8> {
         match (action, &self.job, &mut self.round) {
-            (Action::Preload, ..) => self.starter.preload(&self.processes),
+            (Action::StartStandbys, ..) => self.starter.start_standbys(&self.logs, &self.processes),
             (Action::Join, ..) => match self.launch.join() {
                 Ok(job) => self.job = Some(job),
                 Err(error) => self.events.push_back(Event::JobOver(job_end(Err(error)))),
@@ -165,12 +165,12 @@ impl<'a> Driver<'a> {
                 self.starter.begin_round(placement, round.store.clone());
                 self.answer(async move {
                     has_room.await;
-                    OptionFuture::from(prepare.map(on_disk)).await;
+                    on_disk(prepare).await;
                     Event::Prepared
                 });
             }
             (Action::StartWorker { rank, not_after }, ..) => {
-                self.starter.start(rank, not_after, &mut self.logs, &self.processes);
+                self.starter.start(rank, not_after, &self.logs);
             }
             (Action::ArmWatchdog { stop_at, kill_at }, ..) => {
                 self.processes.watchdog.arm(stop_at, kill_at);

@@ -20,9 +20,7 @@ use crate::placement::Placement;
 #[derive(Debug)]
 pub(crate) enum Event {
     Signal(Request),
-    /// The answer to [`Action::Preload`].
-    Preloaded,
-    /// That or [`Action::StartWorker`] has failed.
+    /// [`Action::StartWorker`] has failed.
     Broken(Fault),
 
     /// A round has formed, in which this node has this rank.
@@ -94,12 +92,14 @@ pub(crate) enum Fault {
     NoLayout,
     /// The other nodes have not finished within this time of this one.
     OthersUnfinished(Duration),
+    /// A job with no name has succeeded while this node was a spare all along.
+    NeverUsed,
 }
 
 #[derive(Debug)]
 pub(crate) enum Action {
-    /// Import the modules that workers start with, if there are any.
-    Preload,
+    /// Start a standby for each worker that has none, to import modules for the next round.
+    StartStandbys,
     Join,
     /// Ask the round's store to end it so.
     Propose(Ending),

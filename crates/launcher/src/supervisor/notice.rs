@@ -111,6 +111,12 @@ impl fmt::Display for Fault {
             Self::Trouble(Trouble::NoHello(nodes)) => {
                 write!(f, "node {nodes} has joined the round, but has not answered its lead")
             }
+            Self::NeverUsed => write!(
+                f,
+                "this node has run nothing: it was a spare of a job with no name, which has now \
+                 succeeded. Name the job with --job, to keep it apart from others or to let its \
+                 spares exit with 0"
+            ),
             Self::NoLayout => write!(f, "the round's lead has not said which ranks this node has"),
             Self::OthersUnfinished(time) => {
                 let time = format_duration(*time);

@@ -11,7 +11,9 @@ use nix::sys::signal::Signal::{self, SIGTERM};
 
 use super::inquiry::Inquiry;
 use super::workers::Workers;
-use super::{Action, Context, Event, Fault, JobEnd, LONG_GRACE, Notice, SHORT_GRACE};
+use super::{
+    Action, Context, Event, Fault, JobEnd, LONG_GRACE, Notice, SHORT_GRACE, STANDBY_DELAY, Settings,
+};
 use crate::diagnosis::lead::{HELLO_TIMEOUT, Lead, LeadAction};
 use crate::diagnosis::verdict::Verdict;
 use crate::message::{FromNode, Message, ToNodes, Trouble};
@@ -27,6 +29,8 @@ pub(super) struct Round {
     workers: Workers,
     inquiry: Option<Inquiry>,
     progress: Progress,
+    /// When to start the next round's standbys.
+    standbys_at: Option<Instant>,
 }
 
 #[derive(Debug)]
@@ -56,7 +60,16 @@ impl Round {
         // The lead's own deadline comes first, since it can name the nodes at fault.
         let progress = Progress::Greeting(now + 2 * HELLO_TIMEOUT);
         let (placement, lead, inquiry) = (None, None, None);
-        Self { info, node, placement, lead, workers: Workers::default(), inquiry, progress }
+        Self {
+            info,
+            node,
+            placement,
+            lead,
+            workers: Workers::default(),
+            inquiry,
+            progress,
+            standbys_at: None,
+        }
     }
 
     pub(super) fn handle_input(&mut self, event: Event, context: &mut Context, now: Instant) {
@@ -91,7 +104,7 @@ impl Round {
             Event::Prepared if let Some(own) = &self.placement => {
                 self.workers.note_prepared(own.ranks());
             }
-            Event::WorkerStarted => self.workers.note_started(),
+            Event::WorkerStarted => self.note_started(&context.settings, now),
             Event::WorkerExited { rank, has_succeeded } => {
                 self.workers.note_exit(rank, has_succeeded, context);
             }
@@ -135,13 +148,19 @@ impl Round {
         };
         let lead = self.lead.as_ref().and_then(Lead::next_timeout);
         let inquiry = self.inquiry.as_ref().and_then(Inquiry::next_timeout);
-        [own, lead, inquiry, self.workers.next_timeout()].into_iter().flatten().min()
+        [own, lead, inquiry, self.standbys_at, self.workers.next_timeout()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub(super) fn handle_timeout(&mut self, context: &mut Context, now: Instant) {
         self.check_lease(context, now);
         self.workers.handle_timeout(context, now);
         self.lead.iter_mut().for_each(|lead| lead.handle_timeout(now));
+        if self.standbys_at.take_if(|at| now >= *at).is_some() && self.is_open() {
+            context.act(Action::StartStandbys);
+        }
         match self.progress {
             Progress::Greeting(end) if now >= end => self.fail_for(&Fault::NoLayout, context, now),
             Progress::Finished(end) if now >= end => {
@@ -188,6 +207,15 @@ impl Round {
     pub(super) fn is_over(&self, is_leaving: bool) -> bool {
         let is_concluded = matches!(self.progress, Progress::Concluded);
         self.workers.have_ended() && (is_leaving || (is_concluded && !self.workers.are_stuck()))
+    }
+
+    fn note_started(&mut self, settings: &Settings, now: Instant) {
+        self.workers.note_started();
+        // A job on several nodes may also grow, which needs no restart.
+        let may_go_on = settings.is_distributed || self.info.restarts < self.info.max_restarts;
+        if settings.has_standbys && may_go_on && self.workers.have_all_started() {
+            self.standbys_at = Some(now + STANDBY_DELAY);
+        }
     }
 
     fn watch_workers(&mut self, context: &mut Context, now: Instant) {

@@ -25,7 +25,7 @@ struct Steps {
 }
 
 impl Steps {
-    fn preloading() -> Self {
+    fn waiting() -> Self {
         let supervisor = Supervisor::new(Settings {
             hello: Hello { process: process(), workers: 2, role: String::new() },
             grace: None,
@@ -33,15 +33,16 @@ impl Steps {
             hang_after: None,
             finish_timeout: FINISH_TIMEOUT,
             is_distributed: true,
+            is_named: true,
+            has_standbys: false,
         });
         let mut steps = Self { supervisor, now: Instant::now(), said: String::new() };
-        assert_eq!(steps.actions(), "Preload");
+        assert_eq!(steps.actions(), "Join");
         steps
     }
 
     fn greeting(node: usize, restarts: u32) -> Self {
-        let mut steps = Self::preloading();
-        steps.expect(Event::Preloaded, "Join");
+        let mut steps = Self::waiting();
         steps.expect(Event::RoundFormed(round(restarts), node), "OpenRelay");
         steps.expect(Event::LeaseRenewed(Lease::starting(steps.now, SILENCE)), "ArmWatchdog");
         steps
@@ -148,15 +149,32 @@ fn usage() -> Fault {
 }
 
 #[test]
-fn a_fault_or_a_signal_before_the_job_ends_the_launcher_without_joining() {
-    let mut steps = Steps::preloading();
-    steps.expect(Event::Broken(usage()), "Say, FlushOutput");
-    steps.expect(WRITTEN, "Exit 2");
+fn a_spare_that_was_never_used_succeeds_only_in_a_named_job() {
+    for (is_named, was_member, code) in [(true, false, 0), (false, true, 0), (false, false, 1)] {
+        let mut steps = Steps::waiting();
+        (steps.supervisor.context.settings.is_named, steps.supervisor.was_member) =
+            (is_named, was_member);
+        let actions = if code == 0 { "FlushOutput" } else { "Say, FlushOutput" };
+        steps.expect(Event::JobOver(JobEnd::Succeeded), actions);
+        steps.expect(WRITTEN, &format!("Exit {code}"));
+    }
+}
 
-    let mut steps = Steps::preloading();
-    steps.expect(Event::Signal(Request::Forward(SIGUSR1)), "Forward");
-    steps.expect(stop(SIGTERM), "FlushOutput");
-    steps.expect(WRITTEN, "Exit 143");
+#[test]
+fn standbys_start_a_while_after_the_workers_if_another_round_can_follow() {
+    for (restarts, is_distributed, follows) in
+        [(0, false, true), (1, true, true), (1, false, false)]
+    {
+        let mut steps = Steps::starting(restarts);
+        let settings = &mut steps.supervisor.context.settings;
+        (settings.has_standbys, settings.is_distributed) = (true, is_distributed);
+        steps.expect(Event::WorkerStarted, "StartWorker");
+        steps.expect(Event::WorkerStarted, "");
+        match follows {
+            true => steps.expect_after(STANDBY_DELAY, "StartStandbys"),
+            false => assert!(steps.supervisor.next_timeout() > Some(steps.now + STANDBY_DELAY)),
+        }
+    }
 }
 
 #[test]
@@ -186,24 +204,21 @@ fn a_signal_gives_the_long_grace_once_and_only_a_second_ctrl_c_cuts_it_short() {
 
 #[test]
 fn a_signal_bounds_the_waits_for_the_job_and_for_the_output() {
-    let mut steps = Steps::preloading();
-    steps.expect(Event::Preloaded, "Join");
+    let mut steps = Steps::waiting();
     steps.expect(stop(SIGTERM), "Leave");
     assert_eq!(steps.supervisor.next_timeout(), None);
     steps.expect(stop(SIGTERM), "");
     steps.expect_after(Duration::ZERO, "FlushOutput");
     steps.expect_after(MIN_WAIT, "AbandonOutput, Exit 143");
 
-    let mut steps = Steps::preloading();
-    steps.expect(Event::Preloaded, "Join");
+    let mut steps = Steps::waiting();
     steps.expect(Event::JobOver(JobEnd::Succeeded), "FlushOutput");
     assert_eq!(steps.supervisor.next_timeout(), None);
     steps.expect(stop(SIGINT), "");
     steps.expect_after(LONG_GRACE, "AbandonOutput, Exit 130");
 
     // Whoever has stopped the job needs no reason for its end.
-    let mut steps = Steps::preloading();
-    steps.expect(Event::Preloaded, "Join");
+    let mut steps = Steps::waiting();
     steps.expect(stop(SIGTERM), "Leave");
     steps.expect(Event::JobOver(JobEnd::Error(usage())), "FlushOutput");
 }

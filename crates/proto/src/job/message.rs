@@ -5,6 +5,7 @@ mod past;
 mod record;
 mod roster;
 mod round;
+mod terms;
 
 use std::fmt;
 use std::net::IpAddr;
@@ -18,6 +19,7 @@ pub use self::record::{Progress, Record};
 pub use self::roster::Roster;
 pub(crate) use self::roster::Stage;
 pub use self::round::{RoundCall, RoundNotice};
+pub use self::terms::{Difference, Fingerprint, Terms};
 use crate::wire::{MAX_TEXT_LEN, Process, encode};
 use crate::wire::{op, put_field};
 
@@ -75,6 +77,13 @@ impl JobCall {
         let mut request = vec![op::JOB];
         put_field(&mut request, &[&encode(self)]);
         request
+    }
+
+    /// For a coordinator that knows all its clients to have one owner.
+    pub(crate) fn forget_user(&mut self) {
+        if let Self::Announce(announcement) = self {
+            announcement.terms.forget_user();
+        }
     }
 
     pub(crate) fn is_valid(&self) -> bool {
@@ -141,14 +150,8 @@ pub enum JobNotice {
 pub struct Announcement {
     /// The job's name.
     pub job: String,
-    /// How many nodes a round has.
-    pub nodes: NodeCount,
-    /// How many failures are followed by another round. A run's first round fixes it.
-    pub max_restarts: u32,
-    /// How long nobody must have arrived before a round forms below the maximum.
-    pub settle: Duration,
-    /// How long a node may be out of reach.
-    pub silence: Duration,
+    /// What it must agree on with the other nodes.
+    pub terms: Terms,
     /// How long it may take to come back, once it has seen its round end.
     pub grace: Duration,
     /// Random, and the same on each of the node's connections.
@@ -161,8 +164,6 @@ pub struct Announcement {
     pub rank: Option<usize>,
     /// The address at which it has reached the coordinator.
     pub coordinator: IpAddr,
-    /// Whether it runs workers on the round's lease, so that the next round has to wait for that.
-    pub has_workers: bool,
     /// What it knows of its newest round.
     pub report: NodeReport,
     /// What it has from etcd, if it has found the coordinator there.
@@ -222,8 +223,9 @@ pub struct Introduction {
 
 impl Announcement {
     fn is_valid(&self) -> bool {
-        let NodeCount { min, max } = self.nodes;
+        let NodeCount { min, max } = self.terms.nodes;
         self.job.len().max(self.process.host.len()) <= MAX_TEXT_LEN
+            && self.terms.is_valid()
             && (1..=max).contains(&min)
             && max <= MAX_NODES
             && self.rank.is_none_or(|rank| min < max || rank < max)

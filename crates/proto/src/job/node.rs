@@ -16,8 +16,8 @@ use self::round::Extension;
 use super::Lease;
 use super::history::History;
 use super::message::{
-    Announcement, Conflict, Ending, Introduction, JobCall, JobNotice, MAX_NODES, NodeCount,
-    NodeReport, Outcome, PastRound, Reach, Record, Roster, RoundId, RoundInfo, Standing, Success,
+    Announcement, Conflict, Ending, Introduction, JobCall, JobNotice, MAX_NODES, NodeReport,
+    Outcome, PastRound, Reach, Record, Roster, RoundId, RoundInfo, Standing, Success, Terms,
 };
 use crate::wire::{GRACE, Process, ProtocolViolation};
 
@@ -30,17 +30,13 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 #[expect(missing_docs, reason = "`Announcement` and `JobBuilder` describe them")]
 pub struct Settings {
     pub job: String,
-    pub nodes: NodeCount,
-    pub max_restarts: u32,
-    pub settle: Duration,
-    pub silence: Duration,
+    pub terms: Terms,
     pub grace: Duration,
     pub timeout: Duration,
     pub id: u64,
     pub process: Process,
     pub rank: Option<usize>,
     pub reports_progress: bool,
-    pub has_workers: bool,
 }
 
 /// What a [`Node`] needs of its driver. Each of the last three ends it.
@@ -430,7 +426,7 @@ impl Node {
     fn end_if_decided(&mut self, now: Instant) {
         if self.doubts_outcome() {
             // Nothing is left to run here, so the wait is only for the coordinator's word.
-            let soon = after(now, self.settings.silence);
+            let soon = after(now, self.settings.terms.silence);
             self.deadline = Some(self.deadline.map_or(soon, |deadline| deadline.min(soon)));
         } else if let Some(outcome) = self.outcome().filter(|_| !self.is_member()) {
             self.conclude(outcome);
@@ -450,22 +446,16 @@ impl Node {
 
     fn announce(&mut self, now: Instant) {
         let Some(coordinator) = self.coordinator else { return };
-        let Settings {
-            job, nodes, max_restarts, settle, silence, grace, id, process, rank, ..
-        } = self.settings.clone();
+        let Settings { job, terms, grace, id, process, rank, .. } = self.settings.clone();
         self.send(JobCall::Announce(Box::new(Announcement {
             job,
-            nodes,
-            max_restarts,
-            settle,
-            silence,
+            terms,
             grace,
             id,
             connection: self.connections,
             process,
             rank,
             coordinator,
-            has_workers: self.settings.has_workers,
             report: self.report(now),
             introduction: self.introduction.clone(),
         })));

@@ -38,17 +38,21 @@ fn round() -> RoundInfo {
 fn node(job: &str, now: Instant) -> (Node, JobCall) {
     let settings = Settings {
         job: job.into(),
-        nodes: NodeCount { min: 2, max: 2 },
-        max_restarts: 1,
-        settle: SECOND,
-        silence: SILENCE,
+        terms: Terms {
+            nodes: NodeCount { min: 2, max: 2 },
+            max_restarts: 1,
+            settle: SECOND,
+            silence: SILENCE,
+            hang_after: None,
+            has_workers: true,
+            unnamed: None,
+        },
         grace: SECOND,
         timeout: 10 * SILENCE,
         id: 1,
         process: process(),
         rank: None,
         reports_progress: job == "watched",
-        has_workers: true,
     };
     let mut node = Node::new(settings, now);
     node.connected([127, 0, 0, 1].into(), now);

@@ -12,6 +12,7 @@ use crate::connection::outgoing::Outgoing;
 use crate::connection::output::Output;
 use crate::group::message::GroupCall;
 use crate::group::table::Caller;
+use crate::job::message::JobCall;
 use crate::kv::keyspace::{Incoming, MAX_INLINE, Value};
 use crate::kv::reply_cache::Lookup;
 use crate::kv::request::Request;
@@ -149,7 +150,10 @@ impl Store {
             }
             Request::Job { call } => {
                 require_hello(op::JOB)?;
-                let call = decode(call)?;
+                let mut call: JobCall = decode(call)?;
+                if self.config.has_one_owner {
+                    call.forget_user();
+                }
                 let has_room = |cost| room.fit(cost, 0).is_ok();
                 self.jobs.handle_input(id.index(), call, has_room, ex.now)?;
                 self.send_job_events(ex.budget);
@@ -231,6 +235,9 @@ impl Store {
         out: &mut Output,
     ) -> Result<(), ProtocolViolation> {
         let connection = &mut self.connections[id];
+        if connection.is_restricted {
+            return Err(ProtocolViolation::Opcode(op::HELLO));
+        }
         // A client of another version is answered too, so that it can name both.
         out.raw().extend(VERSION.to_le_bytes());
         self.config.limits.encode(out.raw());
@@ -266,7 +273,7 @@ impl Store {
 #[inline]
 pub(super) fn only_observes(request: Request<'_>) -> bool {
     match request {
-        Request::Check { keys } => keys.fields.eq([DISCOVERY_KEY]),
+        Request::Check { keys } => keys.count == 0 || keys.fields.eq([DISCOVERY_KEY]),
         Request::Hello { .. } | Request::Relay { .. } | Request::Status => true,
         _ => false,
     }

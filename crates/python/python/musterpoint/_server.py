@@ -9,8 +9,9 @@ from ._types import Address, address_blocks, address_text
 class Server:
     """A store in this process. It is served by a thread that needs no GIL, until it is closed or collected.
 
-    The default is a free port on loopback, and `"*:29500"` is that port on every interface. If
-    `allow` has address blocks, such as `"10.0.0.0/8"`, only clients in those are admitted.
+    The default is a free port on loopback, and `"*:29500"` is that port on every interface. It admits this
+    user, root, and whoever has the same token. If `allow` has address blocks, such as `"10.0.0.0/8"`, it
+    admits the clients in those instead. Beyond loopback, their default is `MUSTERPOINT_ALLOW`.
     """
 
     def __init__(self, address: Address = "127.0.0.1:0", *, allow: str | Iterable[str] = ()) -> None:

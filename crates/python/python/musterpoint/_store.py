@@ -82,7 +82,7 @@ class Store:
     def compare_set(self, key: Key, expected: Value, desired: Value) -> bytes:
         """Sets a key if its value is `expected`, or if it is absent and `expected` is empty.
 
-        Returns the value that it then has. For a key that stays absent, that is `expected`, as in PyTorch.
+        Returns the value that it then has. For a key that stays absent, that is empty.
         """
         return self._client().compare_set(key, expected, desired).wait()
 

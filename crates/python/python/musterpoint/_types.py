@@ -3,6 +3,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
+from . import _native
+
 # Importing `typing` would take longer than all the rest of this package.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ def address_text(address: Address | None) -> str:
     if address is not None:
         raise TypeError(f"an address must be str or (host, port), not {type(address).__name__}")
     store, host, port = (os.environ.get(n, "").strip() for n in ("MUSTERPOINT_STORE", "MASTER_ADDR", "MASTER_PORT"))
-    return store or f"({host or '127.0.0.1'}, {port or 29500})"
+    return store or _native.master(host or "127.0.0.1", port or None)
 
 
 def address_blocks(allow: str | Iterable[str]) -> list[str]:

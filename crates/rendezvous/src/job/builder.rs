@@ -8,13 +8,15 @@ use musterpoint_acceptor::Cidr;
 use musterpoint_connector::{Connector, Endpoint, ToEndpoint};
 use musterpoint_proto::group::message::MAX_CARD_LEN;
 use musterpoint_proto::job::Settings;
-use musterpoint_proto::job::message::{MAX_NODES, NodeCount};
+use musterpoint_proto::job::message::{Fingerprint, MAX_NODES, NodeCount, Terms};
 use musterpoint_proto::wire::MAX_TEXT_LEN;
+use musterpoint_store::internal::allowed_by_variable;
 use musterpoint_store::{Server, ServerBuilder};
 use tracing::Instrument;
 
 use super::coordination::Coordination;
 use super::driver::Driver;
+use super::hosting::is_loopback;
 use super::locator;
 use super::task::Task;
 use super::{Hosting, Job};
@@ -30,8 +32,8 @@ type CoordinatorObserver = dyn Fn(Weak<Server>) + Send + Sync;
 
 /// How a process joins a [`Job`].
 ///
-/// The nodes of a job should have the same settings. Those that concern the whole job, which are
-/// the settle time and the restarts, are taken from the node that comes first.
+/// A job's nodes must agree on the node count, the restarts, the settle time and the silence timeout.
+/// A newcomer that differs gets an error with both values.
 ///
 /// ```no_run
 /// use std::time::Duration;
@@ -67,6 +69,10 @@ pub struct JobBuilder {
     pub(super) observer: Option<Arc<Observer>>,
     /// Whether this is a launcher.
     pub(super) has_workers: bool,
+    pub(super) hang_after: Option<Duration>,
+    pub(super) unnamed: Option<Fingerprint>,
+    /// Whether no other node knows the job's name.
+    pub(super) is_private: bool,
 }
 
 impl JobBuilder {
@@ -89,6 +95,9 @@ impl JobBuilder {
             on_coordinator: None,
             observer: None,
             has_workers: false,
+            hang_after: None,
+            unnamed: None,
+            is_private: false,
         }
     }
 
@@ -133,7 +142,8 @@ impl JobBuilder {
         Self { grace, ..self }
     }
 
-    /// How to connect to the coordinator and to other nodes. Its own timeout is not used.
+    /// How to connect to the coordinator and to other nodes. If it has a timeout of its own, a node
+    /// that waits for a round fails once the coordinator has been out of reach for that long.
     pub fn connector(self, connector: Connector) -> Self {
         Self { connector, ..self }
     }
@@ -144,7 +154,8 @@ impl JobBuilder {
     }
 
     /// Admits only peers in these blocks, and those of earlier calls, to the stores that this node
-    /// hosts. A round's store also admits this node's own address.
+    /// hosts. A round's store also admits this node's own address. The default is `MUSTERPOINT_ALLOW`,
+    /// and without that the stores admit [only their owner](Server).
     pub fn allow(mut self, blocks: impl IntoIterator<Item = Cidr>) -> Self {
         self.allowed.get_or_insert_default().extend(blocks);
         self
@@ -181,7 +192,7 @@ impl JobBuilder {
     /// Outside a tokio runtime.
     pub fn join(self, coordinator: impl ToEndpoint) -> Result<Job, Error> {
         let endpoints = coordinator.to_endpoint_list().map_err(|error| error.to_string());
-        self.start(|job| {
+        self.or_allowed_by_variable()?.start(|job| {
             Ok(Coordination::remote(job, locator::Fixed::new(Arc::clone(job), endpoints?)))
         })
     }
@@ -198,20 +209,34 @@ impl JobBuilder {
     /// Outside a tokio runtime.
     #[cfg(feature = "etcd")]
     pub fn join_etcd(self, etcd: crate::Etcd) -> Result<Job, Error> {
-        self.start(|job| {
+        self.or_allowed_by_variable()?.start(|job| {
             Ok(Coordination::remote(job, locator::Elected::new(Arc::clone(job), etcd)))
         })
     }
 
     pub(super) fn run_alone(self, store: Endpoint) -> Result<Job, Error> {
-        self.start(|_| Ok(Coordination::alone(store)))
+        // On loopback, the cluster's list would only let other users in.
+        let job = if is_loopback(&store) { self } else { self.or_allowed_by_variable()? };
+        job.start(|_| Ok(Coordination::alone(store)))
+    }
+
+    fn or_allowed_by_variable(mut self) -> Result<Self, Error> {
+        if self.allowed.is_none() {
+            let invalid = |error| self.context().error(Cause::Invalid(format!("{error}")));
+            self.allowed = allowed_by_variable().map_err(invalid)?;
+        }
+        Ok(self)
+    }
+
+    fn context(&self) -> Context {
+        Context { subject: Subject::Job(Arc::clone(&self.name)), step: Step::Other }
     }
 
     fn start(
         self,
         coordinate: impl FnOnce(&Arc<Self>) -> Result<Coordination, String>,
     ) -> Result<Job, Error> {
-        let context = Context { subject: Subject::Job(Arc::clone(&self.name)), step: Step::Other };
+        let context = self.context();
         let invalid = |message| context.error(Cause::Invalid(message));
         let (settings, job) = (self.validate().map_err(invalid)?, Arc::new(self));
         let coordination = coordinate(&job).map_err(invalid)?;
@@ -252,17 +277,21 @@ impl JobBuilder {
         }
         Ok(Settings {
             job: self.name.to_string(),
-            nodes,
-            max_restarts: self.restarts,
-            settle,
-            silence,
+            terms: Terms {
+                nodes,
+                max_restarts: self.restarts,
+                settle,
+                silence,
+                hang_after: self.hang_after,
+                has_workers: self.has_workers,
+                unnamed: self.unnamed.clone(),
+            },
             grace: self.grace,
             timeout,
             id: getrandom::u64().map_err(|error| format!("no random numbers: {error}"))?,
             process: this_process(),
             rank,
             reports_progress: self.observer.is_some() || self.has_workers,
-            has_workers: self.has_workers,
         })
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use musterpoint_acceptor::{Acceptor, Endpoint};
 use musterpoint_connector::{EndpointList, Outcome, Retry};
-use musterpoint_store::Server;
 use musterpoint_store::status::NodeState;
+use musterpoint_store::{Server, ServerBuilder};
 use musterpoint_util::timeout;
 
 use super::JobBuilder;
@@ -57,14 +57,11 @@ pub(super) async fn offer_store(
     });
     let acceptor = Acceptor::bind(listen_on).await;
     let acceptor = acceptor.map_err(|error| Cause::Listen(io::Error::from(error).into()))?;
-    let (bound, mut store) = (acceptor.local_addr(), job.store());
-    if job.allowed.is_some() {
-        // The lead's own workers connect to that address, and so from it.
-        let own = [local.ip()].into_iter().chain(address.socket_addr().map(|addr| addr.ip()));
-        store = store.allow(own.filter_map(|ip| ip.to_string().parse().ok()));
-    }
+    let bound = acceptor.local_addr();
+    // The lead's own workers connect to that address, and so from it.
+    let own = [local.ip()].into_iter().chain(address.socket_addr().map(|addr| addr.ip()));
     Ok(Offer {
-        store: store.listen(acceptor),
+        store: round_store(job, own).listen(acceptor),
         address: address.with_port(bound.port()),
         // A loopback address that was asked for stays, whoever else is in the round.
         is_loopback: bound.ip().is_loopback() && coordinator.is_none(),
@@ -79,7 +76,17 @@ pub(super) async fn offer_store_at(job: &JobBuilder, address: &Endpoint) -> Resu
     let acceptor = Acceptor::bind(place).await;
     let acceptor = acceptor.map_err(|error| Cause::Listen(io::Error::from(error).into()))?;
     let address = address.with_port(acceptor.local_addr().port());
-    Ok(Offer { store: job.store().listen(acceptor), address, is_loopback: false })
+    let interfaces = if_addrs::get_if_addrs;
+    let own = std::iter::once_with(interfaces).flatten().flatten().map(|interface| interface.ip());
+    Ok(Offer { store: round_store(job, own).listen(acceptor), address, is_loopback: false })
+}
+
+/// An allow-list is given this host's `own` addresses too.
+fn round_store(job: &JobBuilder, own: impl Iterator<Item = IpAddr>) -> ServerBuilder {
+    match job.allowed {
+        Some(_) => job.store().allow(own.filter_map(|ip| ip.to_string().parse().ok())),
+        None => job.store().for_round(),
+    }
 }
 
 /// The host that this node was told to advertise, and where it listens for that.
@@ -100,7 +107,7 @@ pub(super) async fn listen_as_candidate(
     let (address, listen_on) = match advertised(job) {
         Some(advertised) => advertised,
         None => {
-            let connector = job.connector.clone().retry(Retry::never()).timeout(limit);
+            let connector = job.connector.clone().retry(Retry::never()).within(limit);
             let look =
                 async |stream: tokio::net::TcpStream, member| Ok((stream.local_addr()?, member));
             let (local, member) = connector.connect_with_endpoint(etcd, look).await?;
@@ -160,7 +167,7 @@ pub(super) async fn host_coordinator(
 
 /// Hosts it as soon as nobody else does, unless it belongs on another host.
 async fn host_if_local(job: &JobBuilder, coordinator: &EndpointList) -> Option<Host> {
-    let connector = job.connector.clone().retry(Retry::never()).timeout(job.silence);
+    let connector = job.connector.clone().retry(Retry::never()).within(job.silence);
     let mut has_warned = false;
     loop {
         if let Err(error) = connector.connect(coordinator).await {
@@ -195,7 +202,7 @@ fn is_own(addr: SocketAddr) -> bool {
     ip.is_loopback() || if_addrs::get_if_addrs().is_ok_and(|all| all.iter().any(|i| i.ip() == ip))
 }
 
-fn is_loopback(endpoint: &Endpoint) -> bool {
+pub(super) fn is_loopback(endpoint: &Endpoint) -> bool {
     endpoint.socket_addr().map_or(endpoint.host() == "localhost", |addr| addr.ip().is_loopback())
 }
 

@@ -8,6 +8,7 @@ use musterpoint_proto::job::message::{Ending, RoundInfo};
 use musterpoint_store::Server;
 
 use super::task::{Command, Update};
+pub use super::unnamed::unnamed;
 use super::{Hosting, Job, JobBuilder, Roster, Round};
 pub use crate::placement::scheduler::Scheduled;
 use crate::{Endpoint, Error};
@@ -118,6 +119,16 @@ impl NodeHandle {
     pub fn leave(&self) {
         self.job.task.send(Command::Leave);
     }
+}
+
+/// The name under which the coordinator knows the job.
+pub fn name_of(builder: &JobBuilder) -> &str {
+    &builder.name
+}
+
+/// Notes the time that the round's lead allows all workers to print nothing, for the nodes to agree on.
+pub fn hang_after(builder: JobBuilder, hang_after: Option<Duration>) -> JobBuilder {
+    JobBuilder { hang_after, ..builder }
 }
 
 /// Calls `observer` on each new connection to a coordinator, with that if it runs in this process.

@@ -49,7 +49,7 @@ impl Participation {
             let deadline = deadline_in(job.silence);
             let store = store_of(&info, coordinator).map_err(|cause| not_joined(&cause))?;
             let nearest = hosted.as_ref().map_or(store.clone(), |own| own.local_addr().into());
-            let link = reach(&job, nearest, hosted.as_deref()).await;
+            let link = reach(&job, nearest, Role::Member, hosted.as_deref()).await;
             let link = link.map_err(|cause| not_joined(&cause))?;
             let settings = group_settings(&job, &info, rank);
             let group = settings.join_over(link, hosted.is_some(), deadline).await;
@@ -106,7 +106,7 @@ impl Drop for Participation {
 
 /// Whether the store of `round` admits this node.
 pub(super) async fn probe(job: &JobBuilder, round: &RoundInfo, coordinator: SocketAddr) -> Reach {
-    match async { reach(job, store_of(round, coordinator)?, None).await }.await {
+    match async { reach(job, store_of(round, coordinator)?, Role::Observer, None).await }.await {
         Ok(_) => Reach::Admitted,
         Err(cause) if cause.is_refusal() => Reach::Refused,
         Err(_) => Reach::Failed,
@@ -117,12 +117,12 @@ pub(super) async fn probe(job: &JobBuilder, round: &RoundInfo, coordinator: Sock
 async fn reach(
     job: &JobBuilder,
     store: Endpoint,
+    role: Role,
     own: Option<&Server>,
 ) -> Result<StoreLink, Cause> {
-    let connector = job.connector.clone().retry(Retry::never()).timeout(job.silence);
+    let connector = job.connector.clone().retry(Retry::never()).within(job.silence);
     let admit = |connection| own.into_iter().for_each(|own| own.allow_connection(connection));
-    // It gives no process id, so that the store does not take it for a worker.
-    Ok(StoreLink::open(connector, &job.security, store.into(), Role::Observer, admit).await?)
+    Ok(StoreLink::open(connector, &job.security, store.into(), role, admit).await?)
 }
 
 /// The lead's address, with this host's own zone if it is link-local.

@@ -8,7 +8,9 @@ use musterpoint_connector::{Connector, Endpoint};
 use musterpoint_framing::Framed;
 use musterpoint_handshake as handshake;
 use musterpoint_proto::group::Gathered;
+use musterpoint_store::internal::nonce;
 use musterpoint_transport::Security;
+use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
 
 use super::credentials::Credentials;
@@ -28,7 +30,7 @@ impl Dialer {
     pub(super) async fn dial(&self, rank: usize, deadline: Instant) -> io::Result<Link> {
         let mut endpoint: Endpoint = String::from_utf8_lossy(&self.addresses[rank]).parse()?;
         let mut connector =
-            self.connector.clone().timeout(deadline.saturating_duration_since(Instant::now()));
+            self.connector.clone().within(deadline.saturating_duration_since(Instant::now()));
         match endpoint.socket_addr().map(|addr| addresses::to_dial(addr, self.store)) {
             Some(several) if several.len() > 1 => {
                 // A name makes the connector race them, and this resolver is the only one to see it.
@@ -38,8 +40,14 @@ impl Dialer {
             one => endpoint = one.and_then(|mut one| one.pop()).map_or(endpoint, Endpoint::from),
         }
         let (secure, request) =
-            (|stream| self.security.connect(stream), self.credentials.encode(rank));
-        let (stream, _) = handshake::connect_over(&connector, endpoint, secure, request).await?;
+            (|stream| self.security.connect(stream), self.credentials.request(rank, nonce()?));
+        let (mut stream, reply) =
+            handshake::connect_over(&connector, endpoint, secure, &request).await?;
+        let stranger = || io::Error::other("what listens at its address is no member of the group");
+        stream
+            .write_all(&self.credentials.confirmation(&request, &reply).ok_or_else(stranger)?)
+            .await?;
+        stream.flush().await?;
         Ok(Framed::new(stream))
     }
 }

@@ -56,7 +56,7 @@ impl ClientBuilder {
         Self { timeout, ..self }
     }
 
-    /// How to connect. The connector's own timeout is replaced by [`timeout`](Self::timeout).
+    /// How to connect. If it has a timeout of its own, that is the deadline for connecting.
     pub fn connector(self, connector: Connector) -> Self {
         Self { connector, ..self }
     }
@@ -144,7 +144,8 @@ impl ClientBuilder {
         endpoint: impl ToEndpoint,
         role: Role,
     ) -> Result<(Connection, Endpoint), Cause> {
-        let connector = self.connector.clone().timeout(self.timeout);
+        let timeout = self.connector.stated_timeout().unwrap_or(self.timeout);
+        let connector = self.connector.clone().timeout(timeout);
         let greet = |stream, store| async move {
             let stream = self.security.connect(stream).await?;
             Ok((Connection::greet(stream, role, self.max_reply_len).await?, store))

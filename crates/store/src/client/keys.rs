@@ -47,8 +47,7 @@ impl Client {
 
     /// Stores `desired` if the value is `expected`, and gives the value that is stored afterwards.
     ///
-    /// An absent key matches an empty `expected`. If it does not match, the result is `expected`,
-    /// as in PyTorch.
+    /// An absent key counts as empty, both for `expected` and in the result.
     ///
     /// ```no_run
     /// # async fn run(store: musterpoint_store::Client) -> std::io::Result<()> {
@@ -62,9 +61,15 @@ impl Client {
         expected: impl AsRef<[u8]>,
         desired: impl AsRef<[u8]>,
     ) -> Result<Bytes, Error> {
-        let request =
-            self.keyed(op::COMPARE_SET, key.as_ref(), &[expected.as_ref(), desired.as_ref()])?;
-        Ok(self.timed(self.write(request, ONE_VALUE)).await?.slice(8..))
+        let (key, expected, desired) = (key.as_ref(), expected.as_ref(), desired.as_ref());
+        // For a key that stays absent, the server answers with `expected`. That tells it from one
+        // that was set, unless the two values are the same, and then there is nothing to write.
+        if expected == desired && !expected.is_empty() {
+            return Ok(self.try_get(key).await?.unwrap_or_default());
+        }
+        let request = self.keyed(op::COMPARE_SET, key, &[expected, desired])?;
+        let value = self.timed(self.write(request, ONE_VALUE)).await?.slice(8..);
+        Ok(if value == expected { Bytes::new() } else { value })
     }
 
     /// Removes `key`, and tells whether it was there.

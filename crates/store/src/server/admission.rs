@@ -1,73 +1,40 @@
-//! The start of a connection: the allow-list, the open-file limit, TLS and VALIDATE.
+//! The start of a connection: who is admitted, the open-file limit, TLS and VALIDATE.
 
-use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use musterpoint_acceptor::Cidr;
 use musterpoint_proto::greeting::{OpenFileLimit, Opening};
 use musterpoint_transport::{Security, Stream};
-use musterpoint_util::{lock, timeout};
+use musterpoint_util::timeout;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use super::allow_list::AllowList;
+use super::owner::{Access, OwnerCheck};
 use super::shared::Shared;
+use crate::origin::Origin;
 
-/// How long a peer on this host that is not on the allow-list has to be passed to
-/// [`AccessPolicy::allow_connection`] and send a byte.
-const EXCEPTION_TIMEOUT: Duration = Duration::from_secs(1);
 /// The last descriptors are few, so a connection that has one must not hold it idle for long.
 const GREETING_TIMEOUT_AT_LIMIT: Duration = Duration::from_millis(300);
 
-/// Who may connect.
+/// Who may connect. A client has to pass each check that there is.
 #[derive(Debug)]
 pub(super) struct AccessPolicy {
-    /// `None` admits everyone.
-    allowed: Option<Vec<Cidr>>,
-    exceptions: Mutex<HashSet<SocketAddr>>,
-    security: Security,
+    pub(super) allow_list: Option<AllowList>,
+    pub(super) security: Security,
+    /// There if neither of those guards the store.
+    pub(super) owner: Option<OwnerCheck>,
 }
 
-/// A connection that has sent VALIDATE.
+/// A connection that has sent VALIDATE, and has passed the checks.
 pub(super) struct Admitted {
     pub(super) stream: Stream,
-    /// The bytes that came with VALIDATE, which saves them a read of their own.
+    /// The bytes that came with the greeting, which saves them a read of their own.
     pub(super) input: Vec<u8>,
+    pub(super) access: Access,
     pub(super) file_limit: Option<OpenFileLimit>,
-}
-
-impl AccessPolicy {
-    pub(super) fn new(allowed: Option<Vec<Cidr>>, security: Security) -> Self {
-        Self { allowed, exceptions: Mutex::default(), security }
-    }
-
-    pub(super) fn is_tls(&self) -> bool {
-        self.security.is_tls()
-    }
-
-    pub(super) fn allow_connection(&self, mut peer: SocketAddr) {
-        peer.set_ip(peer.ip().to_canonical());
-        if !self.is_listed(peer) {
-            lock(&self.exceptions).insert(peer);
-        }
-    }
-
-    fn is_listed(&self, peer: SocketAddr) -> bool {
-        self.allowed.as_ref().is_none_or(|all| all.iter().any(|block| block.contains(peer.ip())))
-    }
-
-    async fn check_exceptions(&self, stream: &TcpStream, peer: SocketAddr) -> io::Result<()> {
-        if peer.ip().is_loopback() || peer.ip() == stream.local_addr()?.ip().to_canonical() {
-            // An exception is made after its connection, and before that sends anything.
-            _ = timeout(EXCEPTION_TIMEOUT, stream.peek(&mut [0])).await;
-            if lock(&self.exceptions).remove(&peer) {
-                return Ok(());
-            }
-        }
-        Err(io::Error::other("the address is not on the allow-list"))
-    }
 }
 
 pub(super) async fn greet(
@@ -76,20 +43,27 @@ pub(super) async fn greet(
     shared: Arc<Shared>,
 ) -> io::Result<Admitted> {
     // The rare paths are boxed, so that the usual greeting is a small future.
-    let access = &shared.access;
-    if !access.is_listed(peer) {
-        Box::pin(access.check_exceptions(&stream, peer)).await?;
+    let policy = &shared.access;
+    if let Some(list) = policy.allow_list.as_ref().filter(|list| !list.has(peer)) {
+        Box::pin(list.check_exceptions(&stream, peer)).await?;
     }
     let file_limit = file_limit_reached_by(&stream);
-    let validating = validate(access.security.accept(stream));
-    let (stream, input) = match file_limit {
-        None => validating.await?,
-        Some(limit) => {
-            shared.lock().store.note_file_limit(limit);
-            Box::pin(timeout(GREETING_TIMEOUT_AT_LIMIT, validating)).await.map_err(|_| limit)??
-        }
+    // At once, since the kernel forgets the user when the client closes.
+    let stranger = (policy.owner.as_ref().map(|check| (check, check.origins.of(&stream, peer))))
+        .filter(|&(_, origin)| origin != Origin::Owner);
+    let admitting = async {
+        let (mut stream, mut input) = validate(policy.security.accept(stream)).await?;
+        let access = match stranger {
+            None => Access::Full,
+            Some((check, origin)) => {
+                Box::pin(check.challenge(&mut stream, origin, &mut input)).await?
+            }
+        };
+        Ok(Admitted { stream, input, access, file_limit })
     };
-    Ok(Admitted { stream, input, file_limit })
+    let Some(limit) = file_limit else { return admitting.await };
+    shared.lock().store.note_file_limit(limit);
+    Box::pin(timeout(GREETING_TIMEOUT_AT_LIMIT, admitting)).await.map_err(|_| limit)?
 }
 
 async fn validate(

@@ -6,9 +6,13 @@ use musterpoint_proto::server::Config;
 use musterpoint_proto::wire::DISCOVERY_KEY;
 use tokio::sync::oneshot;
 
+use super::admission::AccessPolicy;
+use super::allow_list::AllowList;
+use super::owner::OwnerCheck;
 use super::shared::Shared;
-use super::{Server, admission, tasks};
+use super::{Server, tasks};
 use crate::Security;
+use crate::internal::{allowed_by_variable, is_loopback_only};
 
 /// Settings for a [`Server`].
 ///
@@ -33,8 +37,8 @@ use crate::Security;
 pub struct ServerBuilder {
     config: Config,
     security: Security,
-    /// `None` admits everyone.
     allowed: Option<Vec<Cidr>>,
+    is_for_round: bool,
     greeting_timeout: Duration,
 }
 
@@ -44,6 +48,7 @@ impl Default for ServerBuilder {
             config: Config::default(),
             security: Security::none(),
             allowed: None,
+            is_for_round: false,
             // PyTorch's client may sit out a reverse DNS look-up before its first byte.
             greeting_timeout: Duration::from_secs(30),
         }
@@ -98,9 +103,17 @@ impl ServerBuilder {
     }
 
     /// Admits only peers in these blocks and those of earlier calls. An empty list admits nobody.
+    ///
+    /// They need no token. For a store that listens beyond loopback, the default is `MUSTERPOINT_ALLOW`.
     pub fn allow(mut self, blocks: impl IntoIterator<Item = Cidr>) -> Self {
         self.allowed.get_or_insert_default().extend(blocks);
         self
+    }
+
+    /// Also admits PyTorch's clients from wherever a member of a round has proved the token.
+    #[doc(hidden)]
+    pub fn for_round(self) -> Self {
+        Self { is_for_round: true, ..self }
     }
 
     /// How long a new connection may take to identify itself. The default is 30 s.
@@ -121,18 +134,14 @@ impl ServerBuilder {
     /// Outside a tokio runtime.
     pub fn listen(self, acceptor: Acceptor) -> Server {
         let addrs = acceptor.local_addrs().to_vec();
-        let is_guarded = self.security.is_tls() || self.allowed.is_some();
-        if let Some(addr) =
-            addrs.iter().find(|addr| !is_guarded && !addr.ip().to_canonical().is_loopback())
-        {
-            tracing::warn!(
-                %addr,
-                "serving beyond loopback with neither TLS nor an allow-list: \
-                 whoever reaches this port can read and change every key",
-            );
-        }
-        let access = admission::AccessPolicy::new(self.allowed, self.security);
-        let shared = Arc::new(Shared::new(self.config, access));
+        let allowed = self.allowed.or_else(|| allowed_by_default(&acceptor));
+        let has_one_owner = allowed.is_none() && !self.security.is_tls();
+        let access = AccessPolicy {
+            allow_list: allowed.map(AllowList::new),
+            security: self.security,
+            owner: has_one_owner.then(|| OwnerCheck::new(self.is_for_round)),
+        };
+        let shared = Arc::new(Shared::new(Config { has_one_owner, ..self.config }, access));
         let (running, stop) = oneshot::channel();
         let server = musterpoint_acceptor::Server::new(acceptor)
             .greeting_timeout(self.greeting_timeout)
@@ -141,4 +150,13 @@ impl ServerBuilder {
         tasks::spawn(server, Arc::clone(&shared), stop);
         Server { addrs, shared, running }
     }
+}
+
+/// A cluster's list need not have loopback, and would shut a private store's own user out.
+fn allowed_by_default(acceptor: &Acceptor) -> Option<Vec<Cidr>> {
+    if is_loopback_only(acceptor) {
+        return None;
+    }
+    let listed = allowed_by_variable();
+    listed.inspect_err(|error| tracing::error!("{error}; the store admits only its owner")).ok()?
 }

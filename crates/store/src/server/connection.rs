@@ -24,6 +24,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite};
 use self::buffers::{Buffers, take_unread};
 use super::admission::Admitted;
 use super::dead_host;
+use super::owner::Access;
 use super::shared::Shared;
 use crate::liveness::watch_host;
 
@@ -40,11 +41,14 @@ const MAX_BULK_READ: usize = 256 << 10;
 const LIFETIME_AT_LIMIT: Duration = Duration::from_secs(5);
 
 pub(super) fn serve(
-    Admitted { stream, input, file_limit }: Admitted,
+    Admitted { stream, input, access, file_limit }: Admitted,
     peer: SocketAddr,
     shared: Arc<Shared>,
 ) -> impl Future<Output = io::Result<()>> {
     let id = shared.lock().store.open(peer, file_limit);
+    if access == Access::PyTorchOnly {
+        shared.lock().store.restrict(id);
+    }
     let own = Buffers { input: RecvBuffer::from_vec(input), output: Output::default() };
     let mut connection = Connection {
         stream,
@@ -215,7 +219,7 @@ impl Connection {
                 self.id,
                 cx.waker().clone(),
                 &self.stream,
-                self.shared.access.is_tls(),
+                self.shared.access.security.is_tls(),
             );
         }
         let stop = state.store.handle_input(self.id, &mut turn);

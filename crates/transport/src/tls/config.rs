@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustls::client::Resumption;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::UnixTime;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, ParsedCertificate};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -72,7 +73,14 @@ pub(super) fn identity(
         let advice = "it must be X.509 version 3, which `openssl x509` makes only with extensions";
         cert.error("certificate", format!("{error}; {advice}"))
     })?;
-    let unsupported = Certificate::from_der(&chain[0]).ok().and_then(|own| match rsa_bits(&own) {
+    let own = Certificate::from_der(&chain[0]).ok();
+    // One that is not valid yet may be, by the time that it is used.
+    if let Some(end) = own.as_ref().map(|own| own.tbs_certificate().validity().not_after)
+        && UnixTime::since_unix_epoch(end.to_unix_duration()) < UnixTime::now()
+    {
+        return Err(cert.error("certificate", format!("it expired on {end}")));
+    }
+    let unsupported = own.and_then(|own| match rsa_bits(&own) {
         Some(bits) if bits > MAX_RSA_SIGNING_BITS => Some(format!("{bits}-bit RSA")),
         _ => unsupported_key(&own, &provider.signature_verification_algorithms),
     });

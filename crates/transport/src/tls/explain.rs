@@ -16,6 +16,9 @@ const UNSUPPORTED_KEYS: &str = "a P-521 or RSA-PSS key, which is not supported";
 
 /// Leaves an error that is not from rustls as it is.
 pub(crate) fn explain(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::UnexpectedEof {
+        return io::Error::new(error.kind(), "the peer closed the connection without ending TLS");
+    }
     let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref()) else { return error };
     let message = match cause {
         InvalidCertificate(CertificateError::Other(other))

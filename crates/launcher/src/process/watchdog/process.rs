@@ -55,7 +55,11 @@ impl State {
         match record {
             // With 0 or 1, `killpg` would signal our own group or every process.
             Record::Register(..=1) => {}
-            Record::Register(id) => _ = self.groups.insert(*self.newest.insert(Pid::from_raw(id))),
+            Record::Register(id) => {
+                let group = *self.newest.insert(Pid::from_raw(id));
+                self.spared.remove(&group);
+                self.groups.insert(group);
+            }
             Record::Unregister(id) => _ = self.groups.remove(&Pid::from_raw(id)),
             Record::Spare(id) => _ = self.spared.insert(Pid::from_raw(id)),
             Record::Announce => self.newest = None,

@@ -59,7 +59,7 @@ impl CoordinatorRelay<'_> {
         let connector = Connector::new().report_interval(Duration::MAX).overlap_greetings(true);
         // The allow-list of a coordinator in this process need not have this host.
         let admit = |own| hosted.upgrade().iter().for_each(|hosted| hosted.allow_connection(own));
-        let (security, channel) = (&self.launch.security, (&*self.launch.name, Role::Node));
+        let (security, channel) = (&self.launch.security, (self.launch.job_name(), Role::Node));
         let mut relay = Relay::open(connector, security, endpoint.into(), admit, channel).await?;
         let mut sampler = Sampler::new(self.table.clone(), self.spawner.clone());
         self.posted.mark_changed();

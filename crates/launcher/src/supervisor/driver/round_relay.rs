@@ -60,7 +60,7 @@ impl<'a> RoundRelay<'a> {
     /// It dials as the workers do, so that the store sees this node and them at one address.
     pub(super) fn open(&mut self, launch: &'a Launch) {
         let (store, hosted) = (self.store.clone().into(), self.hosted.clone());
-        let channel = (&*launch.name, if self.node == 0 { Role::Lead } else { Role::Node });
+        let channel = (launch.job_name(), if self.node == 0 { Role::Lead } else { Role::Node });
         let admit = move |from| hosted.upgrade().iter().for_each(|own| own.allow_connection(from));
         let connector = Connector::new().timeout(HELLO_TIMEOUT);
         self.opening =

@@ -1,119 +1,126 @@
-//! Starts workers: as forks of a process with preloaded modules, or the ordinary way.
+//! Starts workers: from their standbys where there are any, or the ordinary way.
 
-use std::future::pending;
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::Command;
-use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use futures::FutureExt;
 use futures::future::{LocalBoxFuture, ready};
+use futures::stream::{FuturesOrdered, FuturesUnordered};
+use futures::{FutureExt, StreamExt};
 use musterpoint_socket::Endpoint;
-use musterpoint_util::timeout;
 use nix::unistd::Pid;
 
 use crate::Launch;
-use crate::output::logs::Logs;
-use crate::output::{Output, PREFIX, Route, Transcript};
+use crate::output::logs::{Logs, Streams};
+use crate::output::{Output, PREFIX, Transcript};
 use crate::placement::Placement;
-use crate::preload::{Forked, Imported, Preloader, Readiness};
+use crate::preload::{self, Control};
 use crate::process::spawn::{self, Input};
 use crate::process::{Processes, environment};
 use crate::supervisor::{Event, Fault};
 use crate::text::printable;
 
+/// Our ends of a process's stdout and stderr, where those are pipes.
+type Pipes = [Option<OwnedFd>; 2];
+
 pub(super) struct Starter<'a> {
     launch: &'a Launch,
-    preloader: Option<Rc<Preloader>>,
     /// The round, and where its store is.
     round: Option<(Arc<Placement>, Endpoint)>,
-    step: Option<LocalBoxFuture<'a, Step>>,
+    /// In order, so that a worker finds the standby that was asked for before it.
+    steps: FuturesOrdered<LocalBoxFuture<'a, Step>>,
+    /// By local rank.
+    standbys: HashMap<usize, Standby>,
+    notes: FuturesUnordered<LocalBoxFuture<'a, Option<String>>>,
+    said: HashSet<String>,
 }
 
 /// A step that is complete.
 pub(super) enum Step {
-    Failed(Fault),
-    Preloaded,
-    Unsupported,
-    HelperStarted(Preloader, Pid),
-    Imported(Preloader, Imported),
-    Forked(Box<Start>, io::Result<Forked>),
-    Spawned(Box<Worker>, io::Result<Pid>),
+    StandbyStarted(usize, io::Result<Standby>),
+    Note(String),
+    WorkerDue(Box<Worker>),
+    Spawned(Box<Worker>, io::Result<(Pid, Pipes)>),
+}
+
+pub(super) struct Standby {
+    pid: Pid,
+    control: Control,
+    input: Input,
+    pipes: Pipes,
 }
 
 /// A worker that is yet to be started.
-pub(super) struct Start {
-    command: Command,
-    /// Its stdin, stdout and stderr.
-    streams: [OwnedFd; 3],
-    not_after: Instant,
-    worker: Box<Worker>,
-}
-
-/// What the launcher keeps of it.
 pub(super) struct Worker {
     rank: usize,
-    input: Input,
-    pipes: [(Option<OwnedFd>, Route); 2],
+    local_rank: usize,
+    variables: Vec<(&'static str, OsString)>,
+    streams: Streams,
     error_file: PathBuf,
+    not_after: Instant,
 }
 
 impl<'a> Starter<'a> {
     pub(super) fn new(launch: &'a Launch) -> Self {
-        Self { launch, preloader: None, round: None, step: None }
+        let (round, steps, standbys, notes, said) = Default::default();
+        Self { launch, round, steps, standbys, notes, said }
     }
 
     pub(super) fn is_starting(&self) -> bool {
-        self.step.is_some()
+        !self.steps.is_empty()
     }
 
-    pub(super) fn preload(&mut self, processes: &Processes) {
-        if self.launch.preload.is_empty() {
-            return self.begin(ready(Step::Preloaded));
-        }
+    pub(super) fn start_standbys(&mut self, logs: &Logs, processes: &Processes) {
         if cfg!(not(target_os = "linux")) {
-            return self.begin(ready(Step::Unsupported));
+            return self.begin(ready(Step::Note("it needs Linux".into())));
         }
-        let (launch, spawner) = (self.launch, processes.spawner.clone());
-        self.begin(async move {
-            match Preloader::start(launch, &spawner).await {
-                Ok((preloader, pid)) => Step::HelperStarted(preloader, pid),
-                Err(fault) => Step::Failed(fault),
+        self.standbys.retain(|_, standby| processes.has_standby(standby.pid));
+        for local_rank in 0..self.launch.workers {
+            if self.standbys.contains_key(&local_rank) {
+                continue;
             }
-        });
+            let (launch, spawner) = (self.launch, processes.spawner.clone());
+            let streams = logs.standby_streams(local_rank);
+            let starting = async move {
+                let (mut command, socket, control) = preload::command(launch, local_rank)?;
+                let pipes = streams.open(&mut command)?;
+                let pid = spawner.spawn(command, streams.input, None, Some(socket)).await?;
+                Ok(Standby { pid, control, input: streams.input, pipes })
+            };
+            self.begin(starting.map(move |standby| Step::StandbyStarted(local_rank, standby)));
+        }
     }
 
     pub(super) fn begin_round(&mut self, placement: Arc<Placement>, store: Endpoint) {
         self.round = Some((placement, store));
     }
 
-    pub(super) fn start(
-        &mut self,
-        rank: usize,
-        not_after: Instant,
-        logs: &mut Logs,
-        processes: &Processes,
-    ) {
-        match (self.describe(rank, not_after, logs), self.preloader.clone()) {
-            (Err(error), _) => self.begin(ready(Step::Failed(self.explain(error)))),
-            (Ok(start), None) => self.spawn(*start, processes),
-            (Ok(start), Some(preloader)) => self.begin(async move {
-                let forked =
-                    preloader.fork(&start.command, start.worker.input, &start.streams).await;
-                Step::Forked(start, forked)
-            }),
-        }
+    pub(super) fn start(&mut self, rank: usize, not_after: Instant, logs: &Logs) {
+        let (placement, store) = self.round.as_ref().expect("a round is prepared before it starts");
+        let local_rank = rank - placement.ranks().start;
+        let (streams, error_file) =
+            (logs.streams(placement, local_rank), logs.error_file(placement, local_rank));
+        let variables = environment::varying((placement, store), local_rank, &error_file);
+        let worker = Worker { rank, local_rank, variables, streams, error_file, not_after };
+        self.begin(ready(Step::WorkerDue(Box::new(worker))));
     }
 
-    /// Waits for the step that is under way. Cancel safe.
+    /// Waits for the next step. Cancel safe.
     pub(super) async fn next(&mut self) -> Step {
-        let Some(step) = &mut self.step else { return pending().await };
-        let done = step.await;
-        self.step = None;
-        done
+        loop {
+            tokio::select! {
+                Some(step) = self.steps.next() => return step,
+                Some(note) = self.notes.next() => if let Some(note) = note {
+                    return Step::Note(note);
+                },
+                else => return std::future::pending().await,
+            }
+        }
     }
 
     /// Takes the next step, or gives the event that the supervisor waits for.
@@ -123,117 +130,99 @@ impl<'a> Starter<'a> {
         processes: &mut Processes,
         output: &mut Output,
     ) -> Option<Event> {
-        let added = match step {
-            Step::Failed(fault) => return Some(Event::Broken(fault)),
-            Step::Preloaded => return Some(Event::Preloaded),
-            Step::Unsupported => {
-                self.start_cold("--preload needs Linux", processes, output);
-                return Some(Event::Preloaded);
-            }
-            Step::HelperStarted(preloader, pid) => {
-                processes.add_helper(pid);
-                self.begin(import(preloader, self.launch));
+        let (worker, started) = match step {
+            Step::StandbyStarted(local_rank, Ok(standby)) => {
+                processes.add_standby(standby.pid);
+                self.notes.extend((local_rank == 0).then(|| standby.control.note().boxed_local()));
+                self.standbys.insert(local_rank, standby);
                 return None;
             }
-            Step::Imported(preloader, imported) => {
-                return Some(self.take_imports(preloader, imported, processes, output));
+            Step::StandbyStarted(_, Err(error)) => {
+                self.say(format!("cannot start a standby: {error}"), output);
+                return None;
             }
-            Step::Forked(start, Ok(forked)) => {
-                processes.watchdog.sender().register(forked.pid);
-                let added = add(*start.worker, forked.pid, processes, output);
-                // Otherwise it exits, since the watchdog may have acted before it knew of this one.
-                if Instant::now() < start.not_after {
-                    forked.release();
+            Step::Note(note) => {
+                self.say(note, output);
+                return None;
+            }
+            Step::WorkerDue(worker) => match self.release_standby(&worker, processes) {
+                Some(released) => (worker, Ok(released)),
+                None => {
+                    self.spawn(worker, processes);
+                    return None;
                 }
-                added
-            }
-            Step::Forked(start, Err(error)) => {
-                let why = "the process with the preloaded modules has died, or cannot fork";
-                self.start_cold(&format!("{why} ({})", error.kind()), processes, output);
-                self.spawn(*start, processes);
-                return None;
-            }
-            Step::Spawned(worker, pid) => pid.and_then(|pid| add(*worker, pid, processes, output)),
+            },
+            Step::Spawned(worker, started) => (worker, started),
         };
-        Some(
-            added
-                .map_or_else(|error| Event::Broken(self.explain(error)), |()| Event::WorkerStarted),
-        )
+        Some(match started.and_then(|started| add(*worker, started, processes, output)) {
+            Ok(()) => Event::WorkerStarted,
+            Err(error) => Event::Broken(Fault::Error(Arc::new(spawn::explain(error, self.launch)))),
+        })
     }
 
-    fn take_imports(
+    /// Gives `None` if the worker has no standby that is alive and has the right streams.
+    fn release_standby(
         &mut self,
-        preloader: Preloader,
-        Imported { output: printed, readiness }: Imported,
+        worker: &Worker,
         processes: &mut Processes,
-        output: &Output,
-    ) -> Event {
-        if !printed.is_empty() {
-            output.say(PREFIX, &printed);
+    ) -> Option<(Pid, Pipes)> {
+        let Standby { pid, control, input, pipes } = self.standbys.remove(&worker.local_rank)?;
+        // An attached rank is the only one whose streams depend on its round.
+        if input != worker.streams.input || !processes.has_standby(pid) {
+            processes.end_standby(pid);
+            return None;
         }
-        match readiness {
-            Readiness::Ready => self.preloader = Some(Rc::new(preloader)),
-            Readiness::Unfit(why) => self.start_cold(&printable(&why), processes, output),
-            Readiness::Failed => return Event::Broken(import_fault(self.launch, "has failed")),
+        processes.enlist(pid);
+        // If it is too late, the watchdog may have acted before it knew of this one.
+        if Instant::now() < worker.not_after && control.release(&worker.variables).is_ok() {
+            return Some((pid, pipes));
         }
-        Event::Preloaded
+        processes.add_standby(pid);
+        processes.end_standby(pid);
+        None
     }
 
-    fn start_cold(&mut self, why: &str, processes: &mut Processes, output: &Output) {
-        self.preloader = None;
-        processes.end_helper();
-        output.say(PREFIX, &format!("{why}; workers start the ordinary way"));
+    fn spawn(&mut self, worker: Box<Worker>, processes: &Processes) {
+        let (launch, spawner) = (self.launch, processes.spawner.clone());
+        self.begin(async move {
+            let spawning = async {
+                let words = environment::command_line(launch, worker.local_rank);
+                let mut command = Command::new(&words[0]);
+                environment::apply_constant(&mut command, launch, worker.local_rank)?;
+                command.args(&words[1..]).envs(worker.variables.iter().cloned());
+                let pipes = worker.streams.open(&mut command)?;
+                let (input, not_after) = (worker.streams.input, Some(worker.not_after));
+                Ok((spawner.spawn(command, input, not_after, None).await?, pipes))
+            };
+            let started = spawning.await;
+            Step::Spawned(worker, started)
+        });
     }
 
-    fn describe(&self, rank: usize, not_after: Instant, logs: &mut Logs) -> io::Result<Box<Start>> {
-        let (placement, store) = self.round.as_ref().expect("a round is prepared before it starts");
-        let local_rank = rank - placement.ranks().start;
-        let (mut command, streams) =
-            (Command::new(&self.launch.program), logs.streams(placement, local_rank));
-        environment::apply(&mut command, self.launch, (placement, store), local_rank)?;
-        command.env(environment::ERROR_FILE, &streams.error_file);
-        let (stdin, stdout, stderr) =
-            (streams.input.open()?, streams.stdout.open()?, streams.stderr.open()?);
-        let pipes = [(stdout.1, streams.stdout), (stderr.1, streams.stderr)];
-        let worker =
-            Box::new(Worker { rank, input: streams.input, pipes, error_file: streams.error_file });
-        Ok(Box::new(Start { command, streams: [stdin, stdout.0, stderr.0], not_after, worker }))
-    }
-
-    fn spawn(&mut self, start: Start, processes: &Processes) {
-        let Start { mut command, streams: [stdin, stdout, stderr], not_after, worker } = start;
-        command.stdin(stdin).stdout(stdout).stderr(stderr);
-        let spawning = processes.spawner.spawn(command, worker.input, Some(not_after));
-        self.begin(spawning.map(|pid| Step::Spawned(worker, pid)));
+    /// Every round's standbys would repeat it.
+    fn say(&mut self, note: String, output: &Output) {
+        let line = format!("--preload: {}", printable(&note));
+        if self.said.insert(note) {
+            output.say(PREFIX, &line);
+        }
     }
 
     fn begin(&mut self, step: impl Future<Output = Step> + 'a) {
-        self.step = Some(step.boxed_local());
-    }
-
-    fn explain(&self, error: io::Error) -> Fault {
-        Fault::Error(Arc::new(spawn::explain(error, self.launch)))
+        self.steps.push_back(step.boxed_local());
     }
 }
 
-fn add(worker: Worker, pid: Pid, processes: &mut Processes, output: &mut Output) -> io::Result<()> {
-    let (Worker { rank, input, pipes, error_file }, transcript) =
-        (worker, Arc::<Transcript>::default());
+fn add(
+    Worker { rank, streams, error_file, .. }: Worker,
+    (pid, pipes): (Pid, Pipes),
+    processes: &mut Processes,
+    output: &mut Output,
+) -> io::Result<()> {
+    let transcript = Arc::<Transcript>::default();
     tracing::debug!(rank, %pid, "started a worker");
-    processes.add(rank, pid, input);
+    processes.add(rank, pid, streams.input);
     processes.table.lock().add(rank, pid, Arc::clone(&transcript), error_file);
-    let mut pipes = pipes.into_iter().filter_map(|(pipe, route)| Some((pipe?, route)));
-    pipes.try_for_each(|(pipe, route)| output.forward(pipe, route, &transcript))
-}
-
-async fn import(mut preloader: Preloader, launch: &Launch) -> Step {
-    match timeout(launch.hang_after.unwrap_or(Duration::MAX), preloader.imported()).await {
-        Ok(imported) => Step::Imported(preloader, imported),
-        Err(_) => Step::Failed(import_fault(launch, "hangs")),
-    }
-}
-
-fn import_fault(launch: &Launch, what: &str) -> Fault {
-    let message = format!("importing {} {what}", launch.preload.join(", "));
-    Fault::Error(Arc::new(io::Error::other(message)))
+    let routes = pipes.into_iter().zip([streams.stdout, streams.stderr]);
+    let mut routes = routes.filter_map(|(pipe, route)| Some((pipe?, route)));
+    routes.try_for_each(|(pipe, route)| output.forward(pipe, route, &transcript))
 }

@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::job::message::{Ending, NodeCount, RoundId};
+use musterpoint_proto::job::message::{Ending, NodeCount, RoundId, Terms};
 use musterpoint_proto::job::{Node, NodeAction, RoundBreak, Settings};
 use musterpoint_proto::wire::{Departure, Process};
 use nix::sys::signal::{SIGKILL, SIGTERM};
@@ -176,16 +176,20 @@ impl Cluster {
         let id = self.hosts.len();
         let settings = Settings {
             job: "job".into(),
-            nodes: self.count,
-            max_restarts: self.max_restarts,
-            settle: SETTLE,
-            silence: SILENCE,
+            terms: Terms {
+                nodes: self.count,
+                max_restarts: self.max_restarts,
+                settle: SETTLE,
+                silence: SILENCE,
+                hang_after: None,
+                has_workers: true,
+                unnamed: None,
+            },
             grace: self.grace + KILL_TIMEOUT,
             timeout: TIMEOUT,
             id: id as u64,
             process: process(id),
             rank: stated_rank,
-            has_workers: true,
             reports_progress: id.is_multiple_of(2),
         };
         let supervisor = Supervisor::new(supervisor::Settings {
@@ -195,6 +199,8 @@ impl Cluster {
             hang_after: None,
             finish_timeout: Duration::MAX,
             is_distributed: true,
+            is_named: true,
+            has_standbys: id.is_multiple_of(2),
         });
         self.hosts.push(Host {
             node: Node::new(settings, self.now),

@@ -29,7 +29,7 @@ use super::nodes::{NodeEntry, NodeTable, Role};
 use super::round::{LastRound, Phase};
 use super::{Outbox, Peer};
 use crate::job::history::History;
-use crate::job::message::{Announcement, JobCall, JobNotice, NodeCount, Outcome, Standing};
+use crate::job::message::{Announcement, JobCall, JobNotice, NodeCount, Outcome, Standing, Terms};
 
 /// How long a job with no nodes is remembered.
 const RETENTION: Duration = Duration::from_secs(24 * 3600);
@@ -67,24 +67,18 @@ pub(super) struct Job {
 }
 
 /// The job's first node sets these.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 struct Rules {
-    nodes: NodeCount,
-    max_restarts: u32,
-    settle: Duration,
-    silence: Duration,
+    terms: Terms,
+    /// The longest of any node.
     grace: Duration,
     /// Whether a node has come by way of etcd.
     needs_commit: bool,
-    /// Whether its nodes run workers on the lease.
-    has_workers: bool,
 }
 
 impl From<&Announcement> for Rules {
-    fn from(
-        &Announcement { nodes, max_restarts, settle, silence, grace, has_workers, .. }: &Announcement,
-    ) -> Self {
-        Self { nodes, max_restarts, settle, silence, grace, needs_commit: false, has_workers }
+    fn from(first: &Announcement) -> Self {
+        Self { terms: first.terms.clone(), grace: first.grace, needs_commit: false }
     }
 }
 
@@ -120,7 +114,11 @@ impl Job {
         let recorded = announcement.introduction.iter().map(|told| &told.recorded);
         let rounds = recorded.chain([&announcement.report.standing]).filter_map(Standing::round);
         let slots = rounds.map(|round| round.size).max().unwrap_or(0);
-        JOB_COST + announcement.job.len() + NodeTable::cost_of(&announcement.process) + slots
+        JOB_COST
+            + announcement.job.len()
+            + announcement.terms.text_len()
+            + NodeTable::cost_of(&announcement.process)
+            + slots
     }
 
     pub(super) fn cost(&self) -> usize {
@@ -130,6 +128,7 @@ impl Job {
         };
         JOB_COST * (1 + self.contenders.len())
             + self.name.len()
+            + self.rules.terms.text_len()
             + self.nodes.cost()
             + self.history.cost()
             + self.last.as_ref().map_or(0, LastRound::cost)
@@ -173,7 +172,7 @@ impl Job {
         let _entered = self.span.clone().entered();
         self.watch_running_round(outbox, now);
         self.end_stopping(outbox, now);
-        self.is_settled &= self.nodes.waiting_count() >= self.rules.nodes.min;
+        self.is_settled &= self.nodes.waiting_count() >= self.rules.terms.nodes.min;
         if self.forms_at().is_some_and(|at| now >= at) {
             self.form(outbox, now);
         }
@@ -201,7 +200,8 @@ impl Job {
 
     /// When the next round may form, unless that needs more than time.
     fn forms_at(&self) -> Option<Instant> {
-        let (waiting, NodeCount { min, max }) = (self.nodes.waiting_count(), self.rules.nodes);
+        let (waiting, NodeCount { min, max }) =
+            (self.nodes.waiting_count(), self.rules.terms.nodes);
         let may_form = self.is_gathering() && waiting >= min && !self.awaits_answer();
         // A node with no rank should not take the place of one that is about to come and state it.
         let awaits_stated = min == max && (1..max).contains(&self.nodes.stating_count());
@@ -211,7 +211,7 @@ impl Job {
     /// When the running round is to end for the sake of candidates, unless that needs more.
     fn grows_at(&self) -> Option<Instant> {
         let LastRound { round, phase, .. } = self.last.as_ref()?;
-        let (candidates, max) = (self.nodes.count(Role::Candidate), self.rules.nodes.max);
+        let (candidates, max) = (self.nodes.count(Role::Candidate), self.rules.terms.nodes.max);
         // A member that cannot reach us would be lost to the next round.
         let may_grow = matches!(phase, Phase::Running { is_asked_to_grow: false, .. })
             && self.nodes.count(Role::Member) == round.size
@@ -221,7 +221,7 @@ impl Job {
     }
 
     fn settles_at(&self, is_at_once: bool) -> Instant {
-        after(self.last_arrival, if is_at_once { Duration::ZERO } else { self.rules.settle })
+        after(self.last_arrival, if is_at_once { Duration::ZERO } else { self.rules.terms.settle })
     }
 
     fn begin_round(&mut self, round: LastRound, now: Instant) {
@@ -303,7 +303,8 @@ impl Job {
         else {
             return outbox.send(peer, &JobNotice::Gathering);
         };
-        let (is_in_touch, has_room) = (out_of_touch.is_none(), round.size < self.rules.nodes.max);
+        let (is_in_touch, has_room) =
+            (out_of_touch.is_none(), round.size < self.rules.terms.nodes.max);
         let lead = self.nodes.with_id(round.id.lead).map(|lead| lead.peer);
         let is_hosted_by_round = round.size == 1 && lead.is_some() && lead == self.elected;
         self.nodes.update(peer, |node| {

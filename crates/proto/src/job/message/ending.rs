@@ -4,7 +4,7 @@ use bytes::Bytes;
 use musterpoint_util::Printable;
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_DATA_LEN, MAX_NODES, MAX_REASON_LEN, NodeCount};
+use super::{Difference, MAX_DATA_LEN, MAX_NODES, MAX_REASON_LEN};
 use crate::wire::{Departure, MAX_TEXT_LEN, Process};
 
 /// Why a round is over.
@@ -121,12 +121,8 @@ pub enum Outcome {
 pub enum Conflict {
     #[error("this node ({own}) states node rank {rank}, and so does another ({other})")]
     Rank { rank: usize, own: Process, other: Process },
-    #[error(
-        "this node ({own}) says that the job has {claimed} nodes, but another ({other}) says {actual}"
-    )]
-    NodeCount { claimed: NodeCount, actual: NodeCount, own: Process, other: Process },
-    #[error("of this node ({own}) and another ({other}), only one is a launcher")]
-    Launcher { own: Process, other: Process },
+    #[error("{}", difference.describe(own, other))]
+    Terms { difference: Difference, own: Process, other: Process },
     #[error("the coordinator has reached its memory limit, or the job has {MAX_NODES} nodes")]
     Full,
 }

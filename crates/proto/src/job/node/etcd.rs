@@ -21,7 +21,7 @@ impl Node {
     /// The round that it is back from, if it cannot go on alone.
     pub(in crate::job) fn stranded_after(&self) -> Option<RoundId> {
         let Standing::Back(round, ..) = &self.standing else { return None };
-        (self.settings.nodes.min > 1 && !self.is_decided()).then_some(round.id)
+        (self.settings.terms.nodes.min > 1 && !self.is_decided()).then_some(round.id)
     }
 
     /// How the job has ended, once this node knows.

@@ -140,7 +140,7 @@ impl Node {
 
     fn want_extension(&mut self, now: Instant) {
         let is_granted = self.membership.as_ref().is_some_and(|own| own.is_granted);
-        if self.settings.has_workers && is_granted && self.extension == Extension::Unwanted {
+        if self.settings.terms.has_workers && is_granted && self.extension == Extension::Unwanted {
             self.extension = Extension::DueAt(now);
         }
     }

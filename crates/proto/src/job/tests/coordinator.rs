@@ -19,7 +19,8 @@ impl Script {
         let now = Instant::now();
         let JobCall::Announce(said) = node("job", now).1 else { unreachable!() };
         let (nodes, settle, grace) = (NodeCount { min, max }, SETTLE, SILENCE);
-        let template = Announcement { nodes, settle, grace, max_restarts: 9, ..*said };
+        let terms = Terms { nodes, settle, max_restarts: 9, ..said.terms.clone() };
+        let template = Announcement { terms, grace, ..*said };
         Self { coordinator: Coordinator::default(), now, template, round: round() }
     }
 
@@ -140,7 +141,7 @@ fn a_new_coordinator_waits_for_members_and_extensions_that_it_cannot_know_of() {
         (true, lost(1, Departure::Disconnected), Duration::ZERO),
     ] {
         let mut script = Script::new(1, 2);
-        script.template.has_workers = has_workers;
+        script.template.terms.has_workers = has_workers;
         script.come_back(0, ending.clone());
         assert_eq!(script.next_round(), Some((time, vec![0])), "{ending}");
     }
@@ -400,4 +401,71 @@ fn a_coordinator_refuses_a_second_job_on_one_connection_and_a_node_that_it_has_n
     assert_eq!(call(0, "b", true), Err(crate::wire::ProtocolViolation::JobMessage));
     assert_eq!(call(1, "b", false), Ok(Some(JobNotice::Refused(Conflict::Full))));
     assert!(call(2, &"c".repeat(1 << 20), true).is_err());
+}
+
+/// What the second node of two is told, if its terms keep it out.
+fn refusal(first: Terms, second: Terms, has_one_owner: bool) -> Option<String> {
+    let mut script = Script::new(2, 2);
+    for (peer, terms) in [first, second].into_iter().enumerate() {
+        let announcement = Announcement { id: peer as u64, terms, ..script.template.clone() };
+        let mut call = JobCall::Announce(Box::new(announcement));
+        if has_one_owner {
+            call.forget_user();
+        }
+        script.call(peer, call);
+    }
+    script.call(0, JobCall::Pong);
+    let notices = script.notices();
+    let refusal = notices.iter().find_map(|notice| match notice {
+        (1, JobNotice::Refused(conflict)) => Some(conflict.to_string()),
+        _ => None,
+    });
+    assert_eq!(refusal.is_none(), notices.contains(&(0, JobNotice::Lead { coordinator: None })));
+    refusal
+}
+
+#[test]
+fn a_newcomer_that_differs_in_a_setting_of_the_whole_job_is_told_both_values() {
+    let terms = || Script::new(2, 2).template.terms;
+    for (second, own, other) in [
+        (Terms { max_restarts: 3, ..terms() }, "--restarts 3", "--restarts 9"),
+        (Terms { settle: SECOND, ..terms() }, "--settle 1s", "--settle 1000s"),
+        (Terms { silence: SECOND, ..terms() }, "--silence 1s", "--silence 100s"),
+        (Terms { hang_after: Some(SECOND), ..terms() }, "--hang-after 1s", "--hang-after unset"),
+    ] {
+        let said = refusal(terms(), second, true).unwrap();
+        assert!(
+            said.contains(&format!("has {own}, but another (host host, pid 1) has {other};")),
+            "{said}"
+        );
+    }
+}
+
+#[test]
+fn nodes_with_no_name_meet_only_if_they_run_the_same() {
+    let named = || Script::new(2, 2).template.terms;
+    let running = |line: &str, states_rank| {
+        let mut words = line.split(' ');
+        let (user, script) = (words.next().unwrap(), words.next().unwrap());
+        let unnamed = Some(Fingerprint::new(user, script, words.map(str::as_bytes), states_rank));
+        Terms { unnamed, ..named() }
+    };
+    for (second, ranks, has_one_owner, difference) in [
+        ("ann a.py x y", [false, false], false, None),
+        ("ann b.py x y", [true, true], true, Some("runs \"b.py\"")),
+        ("ann a.py xy", [false, false], true, Some("different arguments")),
+        ("ann a.py z", [true, false], true, Some("different arguments")),
+        ("ann a.py z", [false, true], true, Some("different arguments")),
+        ("ann a.py z", [true, true], true, None),
+        ("bob a.py x y", [false, false], false, Some("belongs to \"bob\"")),
+        ("bob a.py x y", [false, false], true, None),
+    ] {
+        let said =
+            refusal(running("ann a.py x y", ranks[0]), running(second, ranks[1]), has_one_owner);
+        assert_eq!(said.is_some(), difference.is_some(), "{second}: {said:?}");
+        let is_told = |(said, what): (String, &str)| said.contains(what) && said.contains("--job");
+        assert!(said.zip(difference).is_none_or(is_told), "{second}");
+    }
+    assert!(refusal(named(), running("ann a.py", false), true).is_some());
+    assert!(refusal(running("ann a.py", false), named(), true).is_some());
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import socket
+import sys
 
 from torch.distributed.elastic import rendezvous
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
@@ -33,6 +34,20 @@ def read_numbers(parameters: rendezvous.RendezvousParameters) -> dict[str, float
     return numbers
 
 
+def script_of_unnamed(run_id: str) -> list[str]:
+    """The script and its arguments, if torchrun's command line has left the job without a name."""
+    if run_id.strip() not in ("none", ""):
+        return []
+    from torch.distributed.run import get_args_parser
+
+    try:
+        arguments = get_args_parser().parse_known_args()[0]
+    except SystemExit:
+        # Some other program has started the agent.
+        return sys.argv
+    return [arguments.training_script, *arguments.training_script_args]
+
+
 class Handler(rendezvous.RendezvousHandler):  # type: ignore[misc]
     def __init__(self, parameters: rendezvous.RendezvousParameters) -> None:
         numbers, is_host = read_numbers(parameters), parameters.get_as_bool("is_host")
@@ -50,7 +65,9 @@ class Handler(rendezvous.RendezvousHandler):  # type: ignore[misc]
             "insists": is_host is True,
             "allow": [],
             "advertise": parameters.local_addr,
+            "unnamed": script_of_unnamed(parameters.run_id),
         }
+        self._is_named = not settings["unnamed"]
         self._run_id: str = parameters.run_id
         self._timeout, self._is_closed = numbers["join_timeout"], False
         self._job = _native.Job(self._run_id, (parameters.min_nodes, parameters.max_nodes), store, settings)
@@ -87,6 +104,10 @@ class Handler(rendezvous.RendezvousHandler):  # type: ignore[misc]
                 raise rendezvous.RendezvousClosedError(reason)
             if round:
                 return Round(*round)
+            if not goes_on and not self._is_named and not self._attempt:
+                raise rendezvous.RendezvousClosedError(
+                    "this node has run nothing: it was a spare of a job with no --rdzv-id, which has now succeeded"
+                )
             if not goes_on:
                 # torchrun would exit with 1 for any exception, its own graceful one included.
                 log.warning("the job has finished without this spare node")

@@ -182,7 +182,7 @@ impl Locator for Elected {
         };
         let dial = async move {
             // After a failure, etcd says where to try next.
-            let connector = job.connector.clone().retry(Retry::never()).timeout(job.silence);
+            let connector = job.connector.clone().retry(Retry::never()).within(job.silence);
             let admit =
                 |from| hosted.upgrade().into_iter().for_each(|own| own.allow_connection(from));
             let link =
@@ -209,7 +209,7 @@ impl Locator for Elected {
     fn dial_failed(&mut self, cause: &Cause, node: &mut Node) -> bool {
         self.election.dial_failed(cause.is_refusal(), node, now());
         self.follow_leadership();
-        true
+        !cause.is_denial()
     }
 
     fn explain(&self, last: Option<Cause>) -> Option<Cause> {

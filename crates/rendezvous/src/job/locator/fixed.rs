@@ -49,14 +49,16 @@ impl Locator for Fixed {
     fn dial(&self, node: &Node, start: Instant) -> Option<Dial> {
         let connector = self.job.connector.clone().overlap_greetings(true);
         let connector = match node.deadline() {
-            Some(deadline) => connector.timeout(Instant::from(deadline).duration_since(start)),
+            Some(deadline) => connector.within(Instant::from(deadline).duration_since(start)),
             // The loss has been reported, and nothing waits for the coordinator.
             None => connector.timeout(Duration::MAX).report_interval(Duration::MAX),
         };
         let (job, endpoints, hosted) =
             (Arc::clone(&self.job), self.endpoints.clone(), Arc::clone(&self.hosted));
         // A place that falls free once the job runs is left to whoever restarts the coordinator.
-        let may_host = hosted.get().is_none() && node.is_newcomer();
+        // A private job may have had that of another such job, which nobody restarts.
+        let is_stranded = self.job.is_private && node.deadline().is_some();
+        let may_host = hosted.get().is_none() && (node.is_newcomer() || is_stranded);
         let choice = self.job.hosting.filter(|_| may_host).unwrap_or(Hosting::Never);
         let dial = async move {
             let admit = |connection| hosted.get().into_iter().for_each(|h| h.admit(connection));
@@ -91,8 +93,12 @@ impl Locator for Fixed {
         node.disconnected(is_closed, now());
     }
 
-    fn dial_failed(&mut self, cause: &Cause, _: &mut Node) -> bool {
-        matches!(cause, Cause::Open(OpenError::Connect(error)) if error.kind() == ErrorKind::TimedOut)
+    fn dial_failed(&mut self, cause: &Cause, node: &mut Node) -> bool {
+        // Before the node's own deadline, it is the caller's timeout for connecting that has passed.
+        let is_stated = self.job.connector.stated_timeout().is_some()
+            && node.deadline().is_some_and(|at| now() < at);
+        !is_stated
+            && matches!(cause, Cause::Open(OpenError::Connect(error)) if error.kind() == ErrorKind::TimedOut)
     }
 
     fn explain(&self, last: Option<Cause>) -> Option<Cause> {

@@ -137,7 +137,6 @@ impl Job {
 
     fn admit(&mut self, peer: Peer, announcement: Announcement, outbox: &mut Outbox, now: Instant) {
         let Announcement { id, process, rank, coordinator, report, .. } = announcement;
-        self.rules.silence = self.rules.silence.max(announcement.silence);
         self.rules.grace = self.rules.grace.max(announcement.grace);
         if let Some(Introduction { is_elected, recorded }) = announcement.introduction {
             self.rules.needs_commit = true;
@@ -180,17 +179,10 @@ impl Job {
 
     /// The node that `newcomer` cannot be in the job with, and why.
     fn conflict(&self, newcomer: &Announcement) -> Option<(Peer, Conflict)> {
-        let (own, claimed, actual) = (newcomer.process.clone(), newcomer.nodes, self.rules.nodes);
-        if claimed != actual {
+        let own = newcomer.process.clone();
+        if let Some(difference) = newcomer.terms.difference(&self.rules.terms) {
             let NodeEntry { peer, process: other, .. } = self.nodes.iter().next()?;
-            return Some((
-                *peer,
-                Conflict::NodeCount { claimed, actual, own, other: other.clone() },
-            ));
-        }
-        if newcomer.has_workers != self.rules.has_workers {
-            let NodeEntry { peer, process: other, .. } = self.nodes.iter().next()?;
-            return Some((*peer, Conflict::Launcher { own, other: other.clone() }));
+            return Some((*peer, Conflict::Terms { difference, own, other: other.clone() }));
         }
         let rank = newcomer.rank?;
         let NodeEntry { peer, process: other, .. } = self.nodes.stating(rank)?;

@@ -34,7 +34,7 @@ impl Job {
     }
 
     pub(super) fn form(&mut self, outbox: &mut Outbox, now: Instant) {
-        let members = plan(&self.nodes, self.rules.nodes);
+        let members = plan(&self.nodes, self.rules.terms.nodes);
         // Spares count too, since they have to probe the store.
         let coordinator =
             self.nodes.iter().map(|node| node.coordinator).find(|ip| !ip.is_loopback());
@@ -56,10 +56,10 @@ impl Job {
             {
                 (round.id.run, round.id.number.saturating_add(1), *restarts, round.max_restarts)
             }
-            _ => (run, 0, 0, self.rules.max_restarts),
+            _ => (run, 0, 0, self.rules.terms.max_restarts),
         };
         let id = RoundId { run, number, lead: lead.id };
-        let (lead, silence) = (lead.process.clone(), self.rules.silence);
+        let (lead, silence) = (lead.process.clone(), self.rules.terms.silence);
         let round =
             RoundInfo { id, lead, size, restarts, max_restarts, silence, address, is_loopback };
         let members: Vec<_> = members.iter().map(|node| node.id).collect();

@@ -29,7 +29,7 @@ impl Job {
         let rank_of = |node: &NodeEntry| {
             node.stated_rank.or(node.last_rank.filter(|_| node.role == Role::Survivor))
         };
-        let count = self.rules.nodes;
+        let count = self.rules.terms.nodes;
         let mut named: Vec<_> =
             self.nodes.waiting().map(|node| (rank_of(node), &node.process)).collect();
         named.sort_by_key(|(rank, _)| rank.unwrap_or(usize::MAX));

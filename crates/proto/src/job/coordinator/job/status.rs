@@ -43,8 +43,8 @@ impl Job {
         status::Job {
             name: shown(&self.name),
             state,
-            min_nodes: self.rules.nodes.min,
-            max_nodes: self.rules.nodes.max,
+            min_nodes: self.rules.terms.nodes.min,
+            max_nodes: self.rules.terms.nodes.max,
             roster: (state != JobState::Running && !is_empty)
                 .then(|| self.make_roster().to_string()),
             unlisted_nodes: self.nodes.len() - nodes.len(),

@@ -16,7 +16,7 @@ impl Job {
     pub(super) fn take_ending(&mut self, report: NodeReport, now: Instant) {
         // etcd may have the next round already.
         let Some(last) = self.last.as_mut().filter(|_| self.proposal.is_none()) else { return };
-        let deadline = after(now, self.rules.silence.saturating_add(self.rules.grace));
+        let deadline = after(now, self.rules.terms.silence.saturating_add(self.rules.grace));
         last.note_ending(report, deadline, now);
         if let Some(ending) = last.ending() {
             self.history.end(last.round.id, ending, now);
@@ -58,7 +58,7 @@ impl Job {
             (0, true) => last.awaited_until.min(*deadline),
             (0, false) => *since,
         };
-        let workers = last.workers_end().filter(|_| self.rules.has_workers);
+        let workers = last.workers_end().filter(|_| self.rules.terms.has_workers);
         Some(workers.map_or(survivors, |workers| workers.max(survivors)))
     }
 
