@@ -28,7 +28,7 @@ async fn main() -> ExitCode {
 }
 
 async fn echo(Args { endpoint, timeout, messages }: Args) -> io::Result<()> {
-    let mut server = Framed::new(Connector::new().timeout(timeout).connect(&endpoint).await?);
+    let mut server = Framed::new(Connector::new().timeout(timeout).connect_any(&endpoint).await?);
     for message in messages {
         let exchange = async {
             server.send_bytes(message).await?;

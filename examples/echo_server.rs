@@ -1,4 +1,6 @@
-//! Echoes every frame that it receives: `echo_server ENDPOINT`
+//! Echoes every frame that it receives: `echo_server ENDPOINT[,ENDPOINT…]`
+//!
+//! An endpoint may be `unix:PATH`. On SIGHUP it restarts, with no connection lost.
 
 use std::io;
 use std::process::ExitCode;
@@ -18,12 +20,15 @@ async fn main() -> ExitCode {
 }
 
 async fn serve(endpoint: &str) -> io::Result<()> {
-    let (stop, acceptor) = (shutdown_signal()?, Acceptor::bind(endpoint).await?);
-    println!("listening on {}", acceptor.local_addr());
+    let (stop, builder) = (shutdown_signal()?, Acceptor::builder());
+    #[cfg(unix)]
+    let builder = builder.restart(musterpoint::Restart::on_hangup()?);
+    let acceptor = builder.bind_any(endpoint).await?;
+    println!("listening on {}", acceptor.local_endpoints()[0]);
 
     let shutdown = Server::new(acceptor)
         .shutdown_on(stop)
-        .drain_timeout(Duration::from_millis(500))
+        .drain_timeout(Duration::from_secs(2))
         .run(|stream, _peer, closing| async move {
             let mut client = Framed::new(stream);
             while let Some(received) = closing.interrupt(client.recv_bytes()).await {

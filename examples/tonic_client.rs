@@ -2,7 +2,7 @@
 
 use futures::TryFutureExt;
 use hyper_util::rt::TokioIo;
-use musterpoint::{EndpointList, connect};
+use musterpoint::{EndpointList, connect_any};
 use tonic::transport::Channel;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
@@ -13,7 +13,7 @@ async fn main() -> anyhow::Result<()> {
         std::env::args().nth(1).unwrap_or("localhost:50051".into()).parse()?;
 
     // The URI only fills the `:authority` header. tonic calls this again after a lost connection.
-    let connector = tower::service_fn(move |_uri| connect(seeds.clone()).map_ok(TokioIo::new));
+    let connector = tower::service_fn(move |_uri| connect_any(seeds.clone()).map_ok(TokioIo::new));
     let channel =
         Channel::from_static("http://localhost").connect_with_connector(connector).await?;
 

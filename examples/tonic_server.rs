@@ -14,8 +14,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 async fn main() -> anyhow::Result<()> {
     let stop = shutdown_signal()?.shared();
     let endpoint = std::env::args().nth(1).unwrap_or("localhost:50051".into());
-    let acceptor = Acceptor::bind(endpoint).await?;
-    println!("listening on {}", acceptor.local_addr());
+    let acceptor = Acceptor::bind_any(endpoint).await?;
+    println!("listening on {}", acceptor.local_endpoints()[0]);
 
     let (_reporter, health) = tonic_health::server::health_reporter();
     let incoming = acceptor.into_stream().map_ok(|(stream, _peer)| stream);

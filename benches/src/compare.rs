@@ -1,3 +1,4 @@
+mod calls;
 mod client;
 mod floor;
 mod groups;
@@ -6,6 +7,7 @@ mod latency;
 mod load;
 mod report;
 mod servers;
+mod services;
 mod streams;
 mod workloads;
 
@@ -32,6 +34,8 @@ struct Args {
     floor_on: Option<std::net::SocketAddr>,
     #[arg(long, hide = true)]
     nodes_of: Option<std::net::SocketAddr>,
+    #[arg(long, hide = true)]
+    service: bool,
     #[arg(long, hide = true, default_value_t = 0)]
     count: usize,
     #[arg(long, hide = true, default_value_t = 0)]
@@ -46,11 +50,17 @@ pub(crate) fn main() {
     if let Some(coordinator) = args.nodes_of {
         return block_on(jobs::be_nodes(coordinator, args.count, args.size));
     }
+    if args.service {
+        return block_on(services::serve());
+    }
     if let Some(addr) = args.floor_on {
         floor::serve(addr);
     }
     let mut report = Report::new(args.only, args.runs.max(1));
+    // First, since memory that other rows have freed would hide what its clients take.
+    services::measure(&mut report);
     streams::compare(&mut report);
+    calls::compare(&mut report);
     stores(&mut report);
     client::compare(&mut report);
     launchers(&mut report);

@@ -3,6 +3,7 @@
 mod handshake;
 mod load;
 mod member;
+mod service;
 mod store;
 mod tour;
 mod tvm;
@@ -35,6 +36,10 @@ enum Role {
     Call { endpoint: String, data: String },
     /// Prints one connection request and answers it
     Answer { verdict: handshake::Verdict, reply: String },
+    /// Serves one page with axum's own loop
+    Axum { endpoint: String },
+    /// Restarts on SIGHUP, and answers with its process id. It acts on the words in the file `orders`
+    Restarting { endpoints: Vec<String> },
     /// Sends JSON messages to a TVM tracker and prints its replies
     Tvm { endpoint: String, messages: Vec<String> },
 }
@@ -54,6 +59,8 @@ async fn main() -> ExitCode {
         Role::Member(args) => member::member(args).await,
         Role::Storm { endpoint, clients } => load::storm(&endpoint, clients).await,
         Role::Churn { endpoint, name } => load::churn(&endpoint, &name).await,
+        Role::Axum { endpoint } => service::axum(&endpoint).await,
+        Role::Restarting { endpoints } => service::restarting(&endpoints).await,
         Role::Tvm { endpoint, messages } => tvm::ask_tracker(&endpoint, &messages).await,
     };
     result

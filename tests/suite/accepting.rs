@@ -137,6 +137,8 @@ async fn running_out_of_descriptors_warns_once_and_recovers() {
     let mut clients = Vec::new();
     for _ in 0..60 {
         clients.push(musterpoint::Framed::new(connect(addr).await.unwrap()));
+        // A silent one would have to make way.
+        clients.last_mut().unwrap().send_bytes("first").await.unwrap();
     }
     assert_says(server.log_line().await, &["open_file_limit=48", "ulimit -n"]);
 
@@ -145,7 +147,7 @@ async fn running_out_of_descriptors_warns_once_and_recovers() {
         stat.unwrap().split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
     };
     let (mut last, before) = (clients.pop().unwrap(), cpu_ticks());
-    last.send_bytes("at last").await.unwrap();
+    clients[0].recv_bytes().await.unwrap();
     // The time over which its CPU is measured.
     tokio::time::sleep(ms(240)).await;
     clients[0].send_bytes("served").await.unwrap();
@@ -154,7 +156,7 @@ async fn running_out_of_descriptors_warns_once_and_recovers() {
     assert!(cpu_ticks() - before < 8, "the server spins");
 
     clients.truncate(10);
-    assert_eq!(soon(last.recv_bytes()).await.unwrap().unwrap(), "at last");
+    assert_eq!(soon(last.recv_bytes()).await.unwrap().unwrap(), "first");
     assert_eq!(server.kill().await.stderr, "");
 }
 

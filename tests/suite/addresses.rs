@@ -5,7 +5,11 @@ use proptest::prelude::*;
 
 use crate::support::*;
 
-const SPELLINGS: [(&str, &str); 12] = [
+const SPELLINGS: [(&str, &str); 16] = [
+    ("unix:/run/My App.sock", "unix:/run/My App.sock"),
+    ("UNIX:///run/x.sock", "unix:/run/x.sock"),
+    ("unix: x.sock", "unix:x.sock"),
+    ("unix:@x", "unix:@x"),
     ("unix:80", "unix:80"),
     ("host:80", "host:80"),
     ("Node_1.Example.:80", "node_1.example.:80"),
@@ -57,10 +61,12 @@ async fn a_mistake_fails_at_once_with_its_cause_and_the_right_form() {
         (":80", MissingHost, "HOST:PORT"),
         ("", MissingHost, "HOST:PORT"),
         ("http://host", UnsupportedScheme, "tcp://HOST:PORT"),
-        ("unix:/run/x.sock", UnsupportedScheme, "Unix sockets are not supported"),
-        ("unix:///run/x.sock", UnsupportedScheme, "Unix sockets are not supported"),
-        ("unix:x.sock", UnsupportedScheme, "Unix sockets are not supported"),
-        ("/run/x.sock", UnsupportedScheme, "Unix sockets are not supported"),
+        ("/run/x.sock", UnsupportedScheme, "write unix:PATH"),
+        ("ipc:///run/x.sock", UnsupportedScheme, "write unix:PATH"),
+        ("unix://run/x.sock", InvalidPath, "absolute path"),
+        ("unix:~/x.sock", InvalidPath, "whole path"),
+        ("unix:/run/x(1).sock", InvalidPath, "parenthesis"),
+        (&format!("unix:/{}", "x".repeat(107)), InvalidPath, "108 bytes"),
         ("127.0.0.256:80", InvalidHost, "127.0.0.1:29500"),
         ("127.1:80", InvalidHost, "127.0.0.1:29500"),
         ("a\x1b[2Jb:80", InvalidHost, "a\\u{1b}[2Jb"),

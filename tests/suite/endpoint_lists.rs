@@ -68,7 +68,7 @@ async fn a_bad_entry_is_quoted_and_nothing_is_dialed() {
         ("[::1]:1,[::2]", MissingPort, "\"[::2]\""),
         ("a:1,::1:2", MissingBrackets, "\"::1:2\""),
         ("a:1,b\x1b:2", InvalidHost, "\"b\\u{1b}:2\""),
-        ("a:1,unix:/run/x.sock", UnsupportedScheme, "\"unix:/run/x.sock\""),
+        ("a:1,/run/x.sock", UnsupportedScheme, "\"/run/x.sock\""),
         ("('host', 70000)", InvalidPort, "\"('host', 70000)\""),
         (" , ", MissingPort, "\" , \""),
         (&many, TooMany, "\"host-65:1\""),

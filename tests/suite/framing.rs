@@ -328,3 +328,58 @@ proptest! {
         prop_assert_eq!(pieced, whole);
     }
 }
+
+/// Sends `piece` bytes of a long frame every `pause`, and gives the receiver's result and its time.
+async fn trickle(
+    configure: impl FnOnce(Framed<tokio::io::DuplexStream>) -> Framed<tokio::io::DuplexStream>,
+    piece: usize,
+    pause: std::time::Duration,
+) -> (Result<usize, ErrorKind>, u64) {
+    let ((near, mut far), started) = (tokio::io::duplex(1 << 20), tokio::time::Instant::now());
+    tokio::spawn(async move {
+        // The wait before a frame begins is not limited.
+        tokio::time::sleep(ms(100_000)).await;
+        for bytes in [&40_000_i32.to_le_bytes()[..], &[7; 40_000]].concat().chunks(piece) {
+            far.write_all(bytes).await.unwrap();
+            tokio::time::sleep(pause).await;
+        }
+    });
+    let received = configure(Framed::new(near)).recv_bytes().await;
+    (
+        received.map(|frame| frame.unwrap().len()).map_err(|error| error.kind()),
+        started.elapsed().as_secs() - 100,
+    )
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frame_that_has_begun_must_make_fair_progress() {
+    let stalled = (Err(ErrorKind::Stalled), 30);
+    assert_eq!(trickle(|framed| framed, 1, ms(3000)).await, stalled);
+    assert_eq!(trickle(|framed| framed, 1, ms(9_000_000)).await, stalled);
+    assert_eq!(
+        trickle(|framed| framed, 39_000, ms(9_000_000)).await,
+        stalled,
+        "a burst buys no time"
+    );
+    assert_eq!(trickle(|framed| framed, 1000, ms(3000)).await, (Ok(40_000), 120));
+    assert_eq!(
+        trickle(|framed| framed.min_progress(0, ms(1)), 39_000, ms(90_000)).await,
+        (Ok(40_000), 90)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_frame_has_its_own_time() {
+    let (near, mut far) = tokio::io::duplex(64);
+    tokio::spawn(async move {
+        far.write_all(&[1, 0]).await.unwrap();
+        for _ in 0..5 {
+            tokio::time::sleep(ms(20_000)).await;
+            far.write_all(&[0, 0, 7, 1, 0]).await.unwrap();
+        }
+    });
+    let mut frames = Framed::new(near);
+    for _ in 0..5 {
+        assert_eq!(frames.recv_bytes().await.unwrap().unwrap(), [7][..]);
+    }
+}

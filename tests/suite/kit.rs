@@ -154,3 +154,41 @@ async fn a_group_is_formed_in_rank_order_with_each_members_settings() {
     assert_eq!(Vec::from_iter(members.iter().map(|member| member.rank())), [0, 1, 2]);
     assert_eq!(&members[0].cards()[2], b"2");
 }
+
+#[apply(both_runtimes)]
+async fn one_direction_can_freeze_while_the_other_goes_on() {
+    let (proxy, acceptor, mut near, mut far) = proxied().await;
+    proxy.to_client().freeze();
+    far.write_u8(1).await.unwrap();
+    let other_way = async {
+        near_to_far(
+            &mut TcpStream::connect(proxy.addr()).await.unwrap(),
+            &mut acceptor.accept().await.unwrap().0,
+        )
+        .await;
+    };
+    pending_after(near.read_u8(), other_way).await;
+    near_to_far(&mut near, &mut far).await;
+    proxy.to_client().restore();
+    assert_eq!(soon(near.read_u8()).await.unwrap(), 1);
+}
+
+async fn near_to_far(near: &mut TcpStream, far: &mut TcpStream) {
+    for byte in 0..8 {
+        near.write_u8(byte).await.unwrap();
+        assert_eq!(soon(far.read_u8()).await.unwrap(), byte);
+    }
+}
+
+#[apply(both_runtimes)]
+async fn a_connection_closes_after_exactly_so_many_more_bytes() {
+    for limit in [0, 1, 5, 50_000] {
+        let (proxy, _acceptor, mut near, mut far) = proxied().await;
+        near_to_far(&mut near, &mut far).await;
+        proxy.to_server().close_after(limit);
+        let sent = Vec::from_iter((0..60_000).map(|index| index as u8));
+        let (written, received) = tokio::join!(near.write_all(&sent), until_closed(&mut far));
+        assert!(written.is_ok() && received == sent[..limit], "{limit}: {}", received.len());
+        assert_eq!(soon(near.read(&mut [0])).await.unwrap(), 0);
+    }
+}

@@ -7,6 +7,7 @@ mod accepting;
 mod addresses;
 #[cfg(target_os = "linux")]
 mod blame;
+mod calls;
 mod command;
 mod configuration;
 mod connecting;
@@ -14,6 +15,8 @@ mod endpoint_lists;
 mod errors;
 mod etcd;
 mod examples;
+#[cfg(target_os = "linux")]
+mod floods;
 mod framing;
 #[cfg(target_os = "linux")]
 mod group_processes;
@@ -21,6 +24,8 @@ mod groups;
 mod handshake;
 mod jobs;
 mod kit;
+#[cfg(target_os = "linux")]
+mod lacking_options;
 #[cfg(target_os = "linux")]
 mod launching;
 #[cfg(target_os = "linux")]
@@ -39,8 +44,10 @@ mod panics;
 mod pausing;
 mod placement;
 mod process;
+mod proxies;
 mod raw;
 mod reconnecting;
+mod renewing;
 mod send;
 #[cfg(target_os = "linux")]
 mod separate_jobs;
@@ -60,4 +67,6 @@ mod token;
 #[cfg(target_os = "linux")]
 mod torchrun;
 mod typed_frames;
+#[cfg(unix)]
+mod unix_sockets;
 mod watching;

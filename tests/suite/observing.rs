@@ -96,7 +96,13 @@ async fn status_and_health_name_the_limit_when_descriptors_run_out() {
 
     let limit = "its limit of 128 open files";
     assert_says(run(&format!("status --store {addr}")).await.success(), &[limit]);
-    assert_says(fetch(&metrics, "healthz").await, &["200 OK", limit]);
+    // These take each descriptor that falls free, and hold it for as long as they may.
+    let crowd = futures::future::try_join_all((0..600).map(|_| musterpoint::connect(addr))).await;
+    for _ in 0..5 {
+        let health = tokio::time::timeout(ms(2000), fetch(&metrics, "healthz")).await;
+        assert_says(health.expect("it does not queue behind them"), &["200 OK", limit]);
+    }
+    drop(crowd);
     assert_says(
         run(&format!("kv add n --timeout 500ms --store {addr}")).await.failure(1),
         &[limit],

@@ -98,6 +98,19 @@ fn services(
     send(typed.flush());
 }
 
+fn any_streams(
+    acceptor: Acceptor<musterpoint::AnyStream>,
+    client: musterpoint::calls::Client<u8, u8>,
+) {
+    send((musterpoint::connect_any("unix:a"), Acceptor::bind_any("unix:a"), acceptor.accept()));
+    send(Connector::new().connect_any_with("unix:a", |stream, _| ready(Ok(stream))));
+    send(client.call(0));
+    send(Server::new(acceptor).with_state(1).run(async |stream, _, closing, step: u8| {
+        let connection = Framed::new(stream).postcard();
+        musterpoint::calls::serve(connection, closing, |number: u8| ready(number + step)).await
+    }));
+}
+
 fn kit(proxy: testing::Proxy) {
     send((testing::pair(), testing::group(1), proxy.cut()));
 }

@@ -1,5 +1,6 @@
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use musterpoint::acceptor::FailureKind;
 use musterpoint::{Server, connect};
@@ -98,7 +99,7 @@ async fn a_panic_ends_only_its_connection() {
 async fn a_cap_holds_connections_back_until_there_is_room() {
     let caps: [fn(Server) -> Server; 2] = [|s| s.max_connections(2), |s| s.max_greetings(1)];
     for cap in caps {
-        let echo = Echo::start(cap).await;
+        let echo = Echo::start(|server| cap(server).make_way_after(Duration::MAX)).await;
         let mut served = echo.greeted().await;
         let (silent, mut queued) = (echo.say(b"").await, echo.say(b"+").await);
         pending_after(queued.read_u8(), round_trips(&mut served)).await;
@@ -169,15 +170,18 @@ async fn only_the_allow_list_gets_in() {
 }
 
 #[apply(both_runtimes)]
-async fn shutdown_ends_greetings_and_drains_handlers() {
+async fn shutdown_drains_greetings_and_handlers() {
     let (stop, stopped) = oneshot::channel::<()>();
     let mut echo = Echo::start(|s| s.greeting_timeout(ms(600_000)).shutdown_on(stopped)).await;
-    let (mut silent, mut busy) = (echo.say(b"").await, echo.greeted().await);
+    let (mut slow, mut busy) = (echo.say(b"").await, echo.greeted().await);
     drop(stop);
-    until_closed(&mut silent).await;
-
     pending_after(&mut echo.task, round_trips(&mut busy)).await;
     drop(busy);
+
+    slow.write_u8(b'+').await.unwrap();
+    assert_eq!(soon(slow.read_u8()).await.unwrap(), b'+');
+    pending_after(&mut echo.task, round_trips(&mut slow)).await;
+    drop(slow);
     soon(echo.task).await.unwrap().unwrap();
 }
 

@@ -83,9 +83,9 @@ async fn serve_logs_a_bounded_list_of_who_was_cut_off() {
 }
 
 #[tokio::test]
-async fn a_greeting_that_is_ended_is_no_finished_handler() {
+async fn a_greeting_that_outlasts_the_drain_counts_as_cut_off() {
     let ((acceptor, addr), (stop, stopped)) = (listen().await, oneshot::channel::<()>());
-    let server = Server::new(acceptor).shutdown_on(stopped);
+    let server = Server::new(acceptor).shutdown_on(stopped).drain_timeout(ms(10));
     let running = tokio::spawn(server.run_with(
         async |mut stream: TcpStream, _| {
             stream.write_u8(1).await?;
@@ -96,7 +96,48 @@ async fn a_greeting_that_is_ended_is_no_finished_handler() {
     let mut silent = connect(addr).await.unwrap();
     silent.read_u8().await.unwrap();
     drop(stop);
-    assert_eq!(soon(running).await.unwrap().unwrap().finished(), 0);
+    let shutdown = soon(running).await.unwrap().unwrap();
+    assert_eq!((shutdown.finished(), shutdown.cut_off()), (0, &[silent.local_addr().unwrap()][..]));
+}
+
+#[apply(both_runtimes)]
+async fn whoever_has_connected_before_a_shutdown_is_answered() {
+    let (acceptor, addr) = listen().await;
+    // They are still in the kernel's queue when it begins, and speak only after that.
+    let clients = futures::future::try_join_all((0..50).map(|_| connect(addr))).await.unwrap();
+    let server = Server::new(acceptor).shutdown_on(async {});
+    let closing = server.closing();
+    let running = tokio::spawn(server.run(|stream, _, closing| polite(stream, closing)));
+    soon(closing).await;
+    let talking = clients.into_iter().map(async |mut client| {
+        client.write_u8(7).await.unwrap();
+        assert_eq!(until_closed(&mut client).await, b"\x07bye");
+    });
+    futures::future::join_all(talking).await;
+    assert_eq!(
+        soon(running).await.unwrap().unwrap().to_string(),
+        "shut down: 50 connections finished"
+    );
+}
+
+#[apply(both_runtimes)]
+async fn greetings_and_handlers_share_a_state() {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+    let (acceptor, addr) = listen().await;
+    tokio::spawn(Server::new(acceptor).with_state(Arc::new(AtomicU8::new(0))).run_with(
+        async |stream, _, count: Arc<AtomicU8>| {
+            count.fetch_add(10, Relaxed);
+            io::Result::Ok(stream)
+        },
+        async |mut stream: TcpStream, _, _, count: Arc<AtomicU8>| {
+            stream.write_u8(count.fetch_add(1, Relaxed)).await
+        },
+    ));
+    for expected in [10, 21, 32] {
+        assert_eq!(until_closed(&mut connect(addr).await.unwrap()).await, [expected]);
+    }
 }
 
 #[tokio::test]

@@ -208,3 +208,20 @@ async fn dropping_the_last_clone_leaves_nothing_open() {
     drop(store);
     assert_eq!(until_closed(&mut server).await, b"");
 }
+
+#[tokio::test]
+async fn a_listing_has_only_the_keys_with_both_prefixes() {
+    let server = crate::raw::serve(musterpoint::store::Server::builder()).await;
+    let store = musterpoint::store::Client::connect(server.local_addr()).await.unwrap();
+    store.multi_set(["a/x1", "a/x2", "a/y", "ab/x", "x"].map(|key| (key, ""))).await.unwrap();
+    // The server goes through all keys for its first, and keeps them in order for later ones.
+    for _ in 0..2 {
+        assert_eq!(
+            store.list_keys_with_prefix("a").await.unwrap(),
+            ["a/x1", "a/x2", "a/y", "ab/x"]
+        );
+        assert_eq!(store.with_prefix("a").list_keys().await.unwrap(), ["x1", "x2", "y"]);
+        assert_eq!(store.with_prefix("a").list_keys_with_prefix("x").await.unwrap(), ["x1", "x2"]);
+        assert_eq!(store.list_keys_with_prefix("").await.unwrap().len(), 5);
+    }
+}

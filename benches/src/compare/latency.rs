@@ -22,6 +22,24 @@ pub(super) fn measure(report: &mut Report) {
     report.time("Overrun of a connect deadline", 50, || block_on(overrun()));
     report.time("A barrier fails, after a member was killed", 1000, || block_on(killed_member()));
     report.time("`status` with 10,000 clients waiting", 1000, || block_on(busy_status()));
+    report.time("The first listing of 10 keys among 200,000", 44, || block_on(listings())[0]);
+    report.time("Such a listing, a second later", 1, || block_on(listings())[1]);
+}
+
+async fn listings() -> [Duration; 2] {
+    let server = Server::start(Kind::Ours).await;
+    let store = musterpoint::store::Client::connect(server.addr).await.unwrap();
+    for (folder, count) in [("a", 100_000), ("b", 10), ("c", 100_000)] {
+        store.multi_set((0..count).map(|index| (format!("{folder}/{index}"), ""))).await.unwrap();
+    }
+    let list = async || {
+        let started = Instant::now();
+        assert_eq!(store.list_keys_with_prefix("b/").await.unwrap().len(), 10);
+        started.elapsed()
+    };
+    let first = list().await;
+    sleep(Duration::from_secs(1)).await;
+    [first, list().await]
 }
 
 async fn silent_first() -> Duration {

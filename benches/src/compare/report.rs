@@ -12,6 +12,7 @@ pub(super) struct Report {
     ratios: Table,
     growth: Table,
     latency: Table,
+    services: Table,
     bars: Vec<Bar>,
 }
 
@@ -36,6 +37,7 @@ impl Report {
             ratios: table("ratios", "Work | Peer | Figure | Theirs | Ours | Ratio | Range | Aim"),
             growth: table("growth", "Work | Size | Wall s | Server CPU s | Server MiB"),
             latency: table("latency", "Event | Median ms | Worst ms | Aim ms"),
+            services: table("services", "Work | Result | Aim"),
             bars: Vec::new(),
         }
     }
@@ -105,10 +107,18 @@ impl Report {
         }
     }
 
+    pub(super) fn note(&mut self, work: &str, aim: &str, run: impl FnOnce() -> String) {
+        if self.wants(work) {
+            self.services.push(format!("{work} | {} | {aim}", run()));
+        }
+    }
+
     pub(super) fn write(&self, docs: &Path) {
         let path = docs.join("performance.md");
         let mut page = std::fs::read_to_string(&path).unwrap();
-        for Table { name, header, rows } in [&self.ratios, &self.growth, &self.latency] {
+        for Table { name, header, rows } in
+            [&self.ratios, &self.services, &self.growth, &self.latency]
+        {
             let (begin, end) = (format!("<!-- {name} -->\n"), format!("<!-- /{name} -->"));
             let old = page.find(&begin).unwrap() + begin.len()..page.find(&end).unwrap();
             let rule = "|---".repeat(header.split('|').count());

@@ -86,10 +86,13 @@ impl Server {
     }
 
     fn kib(&self, field: &str) -> f64 {
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
-        status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+        kib_of(self.process.id(), field)
     }
+}
+
+pub(super) fn kib_of(pid: u32, field: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 impl Drop for Server {

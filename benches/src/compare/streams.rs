@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use futures::{SinkExt, StreamExt};
-use musterpoint::{Acceptor, Framed};
+use musterpoint::{Acceptor, Framed, Server};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -35,6 +35,7 @@ pub(super) fn compare(report: &mut Report) {
     });
     report.compare("64 B ping-pong", "bare tokio", level, raw_ping_pong, our_ping_pong);
     report.compare("Connect and accept", "bare tokio", level, raw_connects, our_connects);
+    report.compare("Connect and serve, with caps", "bare tokio", level, raw_tasks, our_tasks);
 }
 
 const LARGE_FRAMES: usize = 1000;
@@ -43,7 +44,7 @@ const CONNECTS: usize = 4000;
 
 /// Times `client` and `server` on two cores, since sharing one would change the result far more
 /// than the code does.
-fn both_ends(
+pub(super) fn both_ends(
     client: impl AsyncFnOnce(SocketAddr) + Send,
     server: impl AsyncFnOnce(Announce) + Send,
 ) -> [f64; 1] {
@@ -55,9 +56,9 @@ fn both_ends(
     [started.elapsed().as_secs_f64()]
 }
 
-type Announce = std::sync::mpsc::Sender<SocketAddr>;
+pub(super) type Announce = std::sync::mpsc::Sender<SocketAddr>;
 
-async fn bare_listener(announce: Announce) -> TcpListener {
+pub(super) async fn bare_listener(announce: Announce) -> TcpListener {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     announce.send(listener.local_addr().unwrap()).unwrap();
     listener
@@ -72,7 +73,7 @@ fn on_core<T>(nth: usize, future: impl Future<Output = T>) -> T {
     block_on(future)
 }
 
-fn over_tcp(
+pub(super) fn over_tcp(
     client: impl AsyncFnOnce(TcpStream) + Send,
     server: impl AsyncFnOnce(TcpStream) + Send,
 ) -> [f64; 1] {
@@ -84,7 +85,7 @@ fn over_tcp(
     )
 }
 
-fn no_delay(stream: TcpStream) -> TcpStream {
+pub(super) fn no_delay(stream: TcpStream) -> TcpStream {
     stream.set_nodelay(true).unwrap();
     stream
 }
@@ -207,6 +208,47 @@ fn our_connects() -> [f64; 1] {
             for _ in 0..CONNECTS {
                 acceptor.accept().await.unwrap();
             }
+        },
+    )
+}
+
+async fn visit(mut stream: TcpStream) -> TcpStream {
+    stream.write_u8(7).await.unwrap();
+    stream
+}
+
+async fn host(mut stream: TcpStream) -> std::io::Result<()> {
+    stream.read_u8().await.map(drop)
+}
+
+fn raw_tasks() -> [f64; 1] {
+    both_ends(
+        async |addr| {
+            churn(async || visit(no_delay(TcpStream::connect(addr).await.unwrap())).await).await
+        },
+        async |announce| {
+            let (listener, mut last) = (bare_listener(announce).await, None);
+            for _ in 0..CONNECTS {
+                last = Some(tokio::spawn(host(no_delay(listener.accept().await.unwrap().0))));
+            }
+            last.unwrap().await.unwrap().unwrap();
+        },
+    )
+}
+
+fn our_tasks() -> [f64; 1] {
+    let (done, stop) = tokio::sync::oneshot::channel::<()>();
+    both_ends(
+        async |addr| {
+            churn(async || visit(musterpoint::connect(addr).await.unwrap()).await).await;
+            drop(done);
+        },
+        async |announce| {
+            let acceptor = Acceptor::bind("127.0.0.1:0").await.unwrap();
+            announce.send(acceptor.local_addr()).unwrap();
+            let server =
+                Server::new(acceptor).max_connections(1000).max_connections_per_address(100);
+            server.shutdown_on(stop).serve(|stream, _| host(stream)).await.unwrap();
         },
     )
 }

@@ -20,12 +20,38 @@ pub(crate) fn listen(
     if port == 0 {
         return Err(Cause::Unsuitable("it is not bound to a port"));
     }
-    if socket.peer_addr().is_ok() {
-        return Err(Cause::Unsuitable("it is already connected to a peer"));
-    }
+    check_unconnected(&socket)?;
     if let Some(expected) = expected_port.filter(|&expected| expected != port) {
         return Err(Cause::WrongPort { port, expected });
     }
+    start(socket, backlog)
+}
+
+/// Takes a TCP or a Unix socket.
+#[cfg(all(unix, feature = "restart"))]
+pub(crate) fn add(
+    socket: Socket,
+    backlog: i32,
+    listeners: &mut crate::listeners::Listeners,
+) -> Result<(), Cause> {
+    use tokio::net::{TcpListener, UnixListener};
+
+    if !socket.local_addr().map_err(Cause::io)?.is_unix() {
+        let listener = TcpListener::from_std(listen(socket, None, backlog)?.into());
+        return listener.and_then(|tcp| listeners.add_tcp(tcp)).map_err(Cause::io);
+    }
+    check_unconnected(&socket)?;
+    let listener = UnixListener::from_std(start(socket, backlog)?.into());
+    listener.and_then(|unix| listeners.add_unix(unix)).map_err(Cause::io)
+}
+
+fn check_unconnected(socket: &Socket) -> Result<(), Cause> {
+    socket
+        .peer_addr()
+        .map_or(Ok(()), |_| Err(Cause::Unsuitable("it is already connected to a peer")))
+}
+
+fn start(socket: Socket, backlog: i32) -> Result<Socket, Cause> {
     #[cfg(unix)]
     socket.set_cloexec(true).map_err(Cause::io)?;
     socket.set_nonblocking(true).and_then(|()| socket.listen(backlog)).map_err(Cause::io)?;

@@ -4,9 +4,13 @@ use std::task::{Context, Poll};
 
 use futures::FutureExt;
 use futures::channel::oneshot;
-use futures::future::Shared;
+use futures::future::{BoxFuture, Shared};
+use tokio::time::{Instant, sleep_until};
 
 /// A future that completes once a [`Server`](crate::Server) has begun to shut down, or is dropped.
+///
+/// The one that a handler is given also waits until the handler has run for a second, or half of the
+/// drain timeout if that is less. So a client that has only just connected still gets its answer.
 ///
 /// Clones are cheap, and it may be polled again after it has completed.
 ///
@@ -28,13 +32,18 @@ use futures::future::Shared;
 /// ```
 #[derive(Clone)]
 #[must_use = "futures do nothing unless they are awaited"]
-pub struct Closing(Option<Shared<oneshot::Receiver<()>>>);
+pub struct Closing(Option<Shared<BoxFuture<'static, ()>>>);
 
 impl Closing {
     /// The future completes when the sender is dropped.
     pub(crate) fn new() -> (oneshot::Sender<()>, Self) {
         let (sender, receiver) = oneshot::channel();
-        (sender, Self(Some(receiver.shared())))
+        (sender, Self(Some(receiver.map(drop).boxed().shared())))
+    }
+
+    pub(crate) fn not_before(&self, earliest: Instant) -> Self {
+        let delayed = self.clone().then(move |()| sleep_until(earliest));
+        Self(Some(delayed.boxed().shared()))
     }
 
     /// Runs `future`, and drops it and gives `None` if the server is closing or begins to.

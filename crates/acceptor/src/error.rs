@@ -19,7 +19,7 @@ pub enum ErrorKind {
     InvalidEndpoint,
     /// The name has no usable address.
     Lookup,
-    /// The port, or every port of the range, is taken.
+    /// The port, every port of the range, or the path is taken.
     AddrInUse,
     /// The inherited descriptor is not a bound TCP socket on the expected port.
     UnsuitableSocket,
@@ -35,6 +35,9 @@ pub(crate) enum Cause {
     Lookup { endpoint: Endpoint, source: IoCause },
     #[error("cannot listen on {endpoint}{}:{errors}", range_note(endpoint, errors))]
     Bind { endpoint: Endpoint, errors: BindErrors, source: Option<IoCause> },
+    #[cfg(unix)]
+    #[error("cannot listen on {endpoint}: {source}")]
+    Unix { endpoint: Endpoint, source: IoCause },
     #[error("cannot listen on the inherited descriptor: {0}")]
     Unsuitable(&'static str),
     #[error("cannot listen on the inherited descriptor: it is on port {port}, not {expected}")]
@@ -65,6 +68,11 @@ impl Error {
             Cause::Endpoint(_) => ErrorKind::InvalidEndpoint,
             Cause::Lookup { .. } => ErrorKind::Lookup,
             Cause::Bind { errors, .. } if errors.any_in_use() => ErrorKind::AddrInUse,
+            #[cfg(unix)]
+            Cause::Unix { source, .. } => match source.kind() {
+                io::ErrorKind::AddrInUse => ErrorKind::AddrInUse,
+                _ => ErrorKind::Io,
+            },
             Cause::Unsuitable(_) | Cause::WrongPort { .. } => ErrorKind::UnsuitableSocket,
             Cause::Bind { .. } | Cause::Io(_) => ErrorKind::Io,
         }
@@ -79,6 +87,8 @@ impl From<Error> for io::Error {
                 errors.0.last().map_or(io::ErrorKind::Other, |(_, error)| error.kind())
             }
             Cause::Lookup { source, .. } | Cause::Io(source) => source.kind(),
+            #[cfg(unix)]
+            Cause::Unix { source, .. } => source.kind(),
             _ => io::ErrorKind::InvalidInput,
         };
         Self::new(kind, error)
@@ -95,7 +105,12 @@ impl BindErrors {
     }
 
     pub(crate) fn any_in_use(&self) -> bool {
-        self.0.iter().any(|(_, error)| error.kind() == io::ErrorKind::AddrInUse)
+        self.0.iter().any(|(_, error)| match error.kind() {
+            io::ErrorKind::AddrInUse => true,
+            // Windows says this of a port that is held exclusively, or that it has set aside.
+            io::ErrorKind::PermissionDenied => cfg!(windows),
+            _ => false,
+        })
     }
 }
 

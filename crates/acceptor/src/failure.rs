@@ -1,9 +1,9 @@
 use std::error::Error;
-use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
+use std::{fmt, io};
 
-use musterpoint_util::{Causes, IoCause, debug_as_display};
+use musterpoint_util::{Causes, IoCause};
 
 use crate::throttle::Throttle;
 
@@ -12,13 +12,17 @@ use crate::throttle::Throttle;
 /// Its message has the whole chain of causes, on one line, with control characters escaped.
 #[derive(thiserror::Error)]
 #[error("connection from {peer}: {}", Causes(source.get_ref()))]
-pub struct Failure {
-    peer: SocketAddr,
+pub struct Failure<P: fmt::Display = SocketAddr> {
+    peer: P,
     kind: FailureKind,
     source: IoCause,
 }
 
-debug_as_display!(Failure);
+impl<P: fmt::Display> fmt::Debug for Failure<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
 
 /// The class of a [`Failure`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,9 +30,13 @@ debug_as_display!(Failure);
 pub enum FailureKind {
     /// The peer is not on the allow-list.
     NotAllowed,
+    /// The peer's address has [as many connections as it may](crate::Server::max_connections_per_address).
+    TooManyConnections,
+    /// The peer had sent nothing, and [had to make way](crate::Server::make_way_after).
+    MadeWay,
     /// The greeting did not finish in time.
     GreetingTimedOut,
-    /// The greeting returned an error.
+    /// The greeting returned an error, or a proxy sent no valid header.
     GreetingFailed,
     /// The handler returned an error.
     HandlerFailed,
@@ -36,9 +44,9 @@ pub enum FailureKind {
     Panicked,
 }
 
-impl Failure {
+impl<P: fmt::Display + Copy> Failure<P> {
     /// Who had connected.
-    pub fn peer(&self) -> SocketAddr {
+    pub fn peer(&self) -> P {
         self.peer
     }
 
@@ -54,14 +62,14 @@ impl Failure {
 }
 
 /// Logs failures without flooding, and hands every one to the observer.
-pub(crate) struct Reporter {
-    pub(crate) observer: Option<Box<dyn Fn(Failure) + Send + Sync>>,
+pub(crate) struct Reporter<P: fmt::Display> {
+    pub(crate) observer: Option<Box<dyn Fn(Failure<P>) + Send + Sync>>,
     /// Throttled separately, so that port scanners cannot crowd out the failures of real clients.
     greeting_warnings: Throttle,
     handler_warnings: Throttle,
 }
 
-impl Reporter {
+impl<P: fmt::Display> Reporter<P> {
     pub(crate) fn new() -> Self {
         let period = Duration::from_secs(10);
         Self {
@@ -71,14 +79,17 @@ impl Reporter {
         }
     }
 
-    pub(crate) fn report(&self, peer: SocketAddr, kind: FailureKind, error: io::Error) {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    pub(crate) fn report(&self, peer: P, kind: FailureKind, error: io::Error) {
+        use io::ErrorKind::*;
 
         let throttle = match kind {
             FailureKind::HandlerFailed | FailureKind::Panicked => &self.handler_warnings,
             _ => &self.greeting_warnings,
         };
-        if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
+        // Windows may call it aborted, and macOS not connected.
+        let hang_ups =
+            [BrokenPipe, ConnectionAborted, ConnectionReset, NotConnected, UnexpectedEof];
+        if hang_ups.contains(&error.kind()) {
             tracing::debug!(%peer, cause = %Causes(&error), "a peer hung up");
         } else if let Some(suppressed) = throttle.allow_log() {
             let suppressed = (suppressed > 0).then_some(suppressed);

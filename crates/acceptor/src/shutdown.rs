@@ -7,24 +7,25 @@ use std::net::SocketAddr;
 /// shut down: 12 connections finished, and 2 were cut off: 10.0.0.7:50312, 10.0.0.9:41166
 /// ```
 #[derive(Debug, Clone)]
-pub struct ShutdownReport {
+pub struct ShutdownReport<P = SocketAddr> {
     pub(crate) finished: usize,
-    pub(crate) cut_off: Vec<SocketAddr>,
+    pub(crate) cut_off: Vec<P>,
 }
 
-impl ShutdownReport {
-    /// How many handlers were running when it began, and ended in time.
+impl<P> ShutdownReport<P> {
+    /// How many connections were open when it began, and ended in time.
     pub fn finished(&self) -> usize {
         self.finished
     }
 
-    /// The peers whose handlers were cancelled at the [drain timeout](crate::Server::drain_timeout).
-    pub fn cut_off(&self) -> &[SocketAddr] {
+    /// The peers whose greetings or handlers were cancelled at the
+    /// [drain timeout](crate::Server::drain_timeout).
+    pub fn cut_off(&self) -> &[P] {
         &self.cut_off
     }
 }
 
-impl fmt::Display for ShutdownReport {
+impl<P: fmt::Display> fmt::Display for ShutdownReport<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 8;
 

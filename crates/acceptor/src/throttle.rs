@@ -38,3 +38,10 @@ impl Throttle {
         Some(std::mem::take(&mut window.suppressed))
     }
 }
+
+/// For a condition that lasts: one event a minute.
+impl Default for Throttle {
+    fn default() -> Self {
+        Self::new(1, Duration::from_secs(60))
+    }
+}

@@ -71,7 +71,10 @@ impl HttpOptions {
         };
         let client = store::Client::builder().security(security.clone()).timeout(STATUS_TIMEOUT);
         let site = Arc::new(Site { source, client, page: Mutex::default() });
-        let mut server = musterpoint::Server::new(acceptor).max_connections(MAX_CONNECTIONS);
+        let mut server = musterpoint::Server::new(acceptor)
+            .max_connections(MAX_CONNECTIONS)
+            // The store has left them for this port.
+            .spare_descriptors(0);
         if !allowed.is_empty() {
             server = server.allow(allowed.to_vec());
         }

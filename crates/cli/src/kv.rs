@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use futures::{StreamExt, TryStreamExt, stream};
-use musterpoint::store::{Bytes, Client};
 use musterpoint_util::Printable;
 
 use crate::failure::{Failure, Result};
@@ -107,7 +106,7 @@ pub(crate) async fn kv(args: Args, options: StoreOptions) -> Result {
         Operation::Wait { keys } => Ok(store.wait(keys.iter().map(bytes)).await?),
         Operation::Delete { keys, prefix, all } => {
             let keys = match prefix.or(all.then(OsString::new)) {
-                Some(prefix) => keys_under(&store, &prefix).await?,
+                Some(prefix) => store.list_keys_with_prefix(bytes(&prefix)).await?,
                 None => keys.into_iter().map(|key| key.into_encoded_bytes().into()).collect(),
             };
             let deletions =
@@ -117,7 +116,7 @@ pub(crate) async fn kv(args: Args, options: StoreOptions) -> Result {
         }
         Operation::List { prefix, null } => {
             let (mut listing, is_terminal) = (Vec::new(), io::stdout().is_terminal());
-            for key in keys_under(&store, &prefix.unwrap_or_default()).await? {
+            for key in store.list_keys_with_prefix(bytes(&prefix.unwrap_or_default())).await? {
                 listing.extend(if is_terminal { Printable(&key).to_string().into() } else { key });
                 listing.push(if null { 0 } else { b'\n' });
             }
@@ -131,12 +130,6 @@ fn some_keys(prefix: OsString) -> std::result::Result<OsString, &'static str> {
         true => Err("it is empty; is a shell variable unset? To delete every key, give --all"),
         false => Ok(prefix),
     }
-}
-
-async fn keys_under(store: &Client, prefix: &OsString) -> Result<Vec<Bytes>> {
-    let mut keys = store.list_keys().await?;
-    keys.retain(|key| key.starts_with(bytes(prefix)));
-    Ok(keys)
 }
 
 fn bytes(argument: &OsString) -> &[u8] {

@@ -3,8 +3,10 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use musterpoint_socket::internal::{destinations, or_recv_buffer_size};
-use musterpoint_socket::{Endpoint, EndpointList, Family, Resolver, SocketOptions, ToEndpoint};
+use musterpoint_socket::internal::{destinations_of, or_recv_buffer_size};
+use musterpoint_socket::{
+    AnyStream, Endpoint, EndpointList, Family, Resolver, SocketOptions, SocketStream, ToEndpoint,
+};
 use tokio::net::{TcpSocket, TcpStream};
 use tracing::Instrument;
 
@@ -30,6 +32,26 @@ use crate::{Error, Retry, driver};
 /// As for [`Connector::connect`].
 pub async fn connect(endpoint: impl ToEndpoint) -> Result<TcpStream, Error> {
     Connector::new().connect(endpoint).await
+}
+
+/// Like [`connect`], and takes `unix:PATH` too.
+///
+/// ```no_run
+/// # async fn run() -> std::io::Result<()> {
+/// let stream = musterpoint_connector::connect_any("unix:/run/app.sock,localhost:7000").await?;
+/// # Ok(())
+/// # }
+/// ```
+///
+/// # Errors
+///
+/// As for [`Connector::connect`].
+///
+/// # Cancel safety
+///
+/// As for [`Connector::connect`].
+pub async fn connect_any(endpoint: impl ToEndpoint) -> Result<AnyStream, Error> {
+    Connector::new().connect_any(endpoint).await
 }
 
 /// Settings for connecting, cheap to clone and to reuse.
@@ -255,13 +277,61 @@ impl Connector {
     where
         Greeting: Future<Output = io::Result<T>>,
     {
-        let endpoints = self.validate(endpoint)?;
+        self.connect_as(endpoint, greeting).await
+    }
+
+    /// Like [`connect`](Self::connect), and takes `unix:PATH` too. The settings for TCP do not
+    /// apply to that.
+    ///
+    /// # Errors
+    ///
+    /// As for [`connect`](Self::connect).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`connect`](Self::connect).
+    pub async fn connect_any(&self, endpoint: impl ToEndpoint) -> Result<AnyStream, Error> {
+        self.connect_as(endpoint, |stream, _| futures::future::ok(stream)).await
+    }
+
+    /// Like [`connect_with_endpoint`](Self::connect_with_endpoint), and takes `unix:PATH` too.
+    ///
+    /// # Errors
+    ///
+    /// As for [`connect_with`](Self::connect_with).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`connect_with`](Self::connect_with).
+    pub async fn connect_any_with<T, Greeting>(
+        &self,
+        endpoint: impl ToEndpoint,
+        greeting: impl FnMut(AnyStream, Endpoint) -> Greeting,
+    ) -> Result<T, Error>
+    where
+        Greeting: Future<Output = io::Result<T>>,
+    {
+        self.connect_as(endpoint, greeting).await
+    }
+
+    async fn connect_as<S: SocketStream, T, Greeting>(
+        &self,
+        endpoint: impl ToEndpoint,
+        greeting: impl FnMut(S, Endpoint) -> Greeting,
+    ) -> Result<T, Error>
+    where
+        Greeting: Future<Output = io::Result<T>>,
+    {
+        let endpoints = self.validate::<S>(endpoint)?;
         let span = tracing::debug_span!("connect", endpoint = %endpoints);
         driver::run(self, endpoints, greeting).instrument(span).await
     }
 
-    pub(crate) fn validate(&self, endpoints: impl ToEndpoint) -> Result<EndpointList, Cause> {
-        let endpoints = destinations(endpoints).map_err(Cause::Endpoint)?;
+    pub(crate) fn validate<S: SocketStream>(
+        &self,
+        endpoints: impl ToEndpoint,
+    ) -> Result<EndpointList, Cause> {
+        let endpoints = destinations_of::<S>(endpoints).map_err(Cause::Endpoint)?;
         match (self.family, self.local_addr) {
             (Family::Ipv4Only, Some(SocketAddr::V6(_)))
             | (Family::Ipv6Only, Some(SocketAddr::V4(_))) => {

@@ -1,9 +1,11 @@
-//! One TCP handshake with one address.
+//! Connects one socket to one address.
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use musterpoint_socket::AnyStream;
 use musterpoint_socket::internal::{open_with_all_options, open_with_buffer_sizes};
 use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream};
@@ -15,7 +17,7 @@ use crate::Connector;
 #[error("{0}")]
 pub(crate) struct BadSetup(String);
 
-pub(crate) async fn dial(connector: &Connector, addr: SocketAddr) -> io::Result<TcpStream> {
+pub(crate) async fn tcp(connector: &Connector, addr: SocketAddr) -> io::Result<TcpStream> {
     let socket = open(connector, addr)?;
     let stream = socket.connect(addr).await.map_err(|error| explain_missing_zone(addr, error))?;
 
@@ -35,6 +37,17 @@ pub(crate) async fn dial(connector: &Connector, addr: SocketAddr) -> io::Result<
         connector.options.apply(&stream).map_err(aborted)?;
     }
     Ok(stream)
+}
+
+#[cfg(unix)]
+pub(crate) async fn unix(path: PathBuf) -> io::Result<AnyStream> {
+    let address = musterpoint_socket::internal::unix_address(&path);
+    Ok(tokio::net::UnixStream::connect(address).await?.into())
+}
+
+#[cfg(not(unix))]
+pub(crate) async fn unix(_: PathBuf) -> io::Result<AnyStream> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 fn open(connector: &Connector, addr: SocketAddr) -> io::Result<TcpSocket> {

@@ -3,26 +3,28 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt, future};
-use musterpoint_socket::internal::order_addresses;
-use musterpoint_socket::{Endpoint, EndpointList, Family, Resolver, SystemResolver};
+use musterpoint_socket::internal::{endpoints_of, order_addresses};
+use musterpoint_socket::{
+    AnyStream, Endpoint, EndpointList, Family, Resolver, SocketStream, SystemResolver,
+};
 use musterpoint_util::expiry;
-use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until};
 
-use crate::dial::dial;
+use crate::dial;
 use crate::error::Attempts;
-use crate::machine::{Action, Machine, StepId};
+use crate::machine::{Action, Address, Machine, StepId};
 use crate::{Connector, Error, Step};
 
-pub(crate) async fn run<T, Greeting>(
+pub(crate) async fn run<S: SocketStream, T, Greeting>(
     connector: &Connector,
     endpoints: EndpointList,
-    mut greet: impl FnMut(TcpStream, Endpoint) -> Greeting,
+    mut greet: impl FnMut(S, Endpoint) -> Greeting,
 ) -> Result<T, Error>
 where
     Greeting: Future<Output = io::Result<T>>,
@@ -36,13 +38,23 @@ where
             Action::WaitUntil(wake_at) => wake_at,
             Action::Resolve(id, endpoint) => {
                 match endpoint.socket_addr() {
-                    Some(addr) => machine.resolved(id, literal(addr, family)),
+                    Some(addr) => machine.resolved(id, literal(addr, family).map(over_tcp)),
+                    None if endpoint.path().is_some() => {
+                        // A redirect may name one although the caller takes none.
+                        let checked = endpoints_of::<S>(&endpoint).map_err(io::Error::from);
+                        machine.resolved(id, checked.map(|_| vec![Address::Unix]));
+                    }
                     None => in_flight.lookups.push((id, look_up(connector, &endpoint))),
                 }
                 continue;
             }
-            Action::Dial(id, addr) => {
-                in_flight.dials.push((id, dial(connector, addr).boxed()));
+            Action::Dial(id, Address::Tcp(addr)) => {
+                in_flight.dials.push((id, dial::tcp(connector, addr).map_ok(Into::into).boxed()));
+                continue;
+            }
+            Action::Dial(id, Address::Unix) => {
+                let path = machine.endpoint(id).and_then(Endpoint::path).map(Path::to_owned);
+                in_flight.dials.extend(path.map(|path| (id, dial::unix(path).boxed())));
                 continue;
             }
             Action::ReportWaiting => {
@@ -83,11 +95,12 @@ where
             now = Instant::now().into_std();
             match event {
                 Completion::Timer => {}
-                Completion::Resolved(id, found) => machine.resolved(id, found),
+                Completion::Resolved(id, found) => machine.resolved(id, found.map(over_tcp)),
                 Completion::Dialed(id, Err(error)) => machine.dial_failed(id, error),
                 Completion::Dialed(id, Ok(stream)) => {
                     if let Some(endpoint) = machine.connected(id, now) {
-                        in_flight.greetings.push((id, Box::pin(greet(stream, endpoint.clone()))));
+                        let greeting = greet(S::from_any(stream), endpoint.clone());
+                        in_flight.greetings.push((id, Box::pin(greeting)));
                     }
                 }
                 Completion::Greeted(id, Err(error)) => machine.greeting_failed(id, error, now),
@@ -120,10 +133,14 @@ fn literal(addr: SocketAddr, family: Family) -> io::Result<Vec<SocketAddr>> {
         .map_err(|ruled_out| io::Error::new(io::ErrorKind::InvalidInput, ruled_out))
 }
 
+fn over_tcp(addrs: Vec<SocketAddr>) -> Vec<Address> {
+    addrs.into_iter().map(Address::Tcp).collect()
+}
+
 enum Completion<T> {
     Timer,
     Resolved(StepId, io::Result<Vec<SocketAddr>>),
-    Dialed(StepId, io::Result<TcpStream>),
+    Dialed(StepId, io::Result<AnyStream>),
     Greeted(StepId, io::Result<T>),
 }
 
@@ -132,7 +149,7 @@ type Lookup = BoxFuture<'static, io::Result<Vec<SocketAddr>>>;
 /// The futures that are under way. Dropping one cancels it.
 struct InFlight<'a, Greeting> {
     lookups: Vec<(StepId, Lookup)>,
-    dials: Vec<(StepId, BoxFuture<'a, io::Result<TcpStream>>)>,
+    dials: Vec<(StepId, BoxFuture<'a, io::Result<AnyStream>>)>,
     greetings: Vec<(StepId, Pin<Box<Greeting>>)>,
 }
 

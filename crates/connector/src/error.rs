@@ -5,6 +5,7 @@ use musterpoint_socket::{EndpointError, EndpointList};
 use musterpoint_util::{IoCause, debug_as_display};
 
 use crate::Outcome;
+use crate::machine::Address;
 
 /// A connection that could not be made.
 ///
@@ -124,7 +125,10 @@ impl fmt::Display for Attempts {
         for outcome in outcomes {
             let endpoint = outcome.endpoint();
             let is_only_one = matches!(&endpoints[..], [only] if only == endpoint);
-            let is_address = outcome.addr.is_some() && outcome.addr == endpoint.socket_addr();
+            let is_address = match outcome.addr {
+                Some(Address::Tcp(addr)) => Some(addr) == endpoint.socket_addr(),
+                other => other.is_some(),
+            };
             match is_only_one || is_address {
                 true => write!(f, "\n  {outcome}")?,
                 false => write!(f, "\n  {endpoint}: {outcome}")?,

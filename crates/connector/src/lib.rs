@@ -1,4 +1,4 @@
-//! Connects to a TCP server that may not be up yet, or says what each of its addresses did.
+//! Connects to a server that may not be up yet, or says what each of its addresses did.
 //!
 //! ```no_run
 //! use std::time::Duration;
@@ -25,12 +25,12 @@ mod reconnect;
 mod redirect;
 mod retry;
 
-pub use connector::{Connector, connect};
+pub use connector::{Connector, connect, connect_any};
 pub use error::{Error, ErrorKind};
 #[cfg(feature = "hyper")]
 pub use hyper::HttpConnector;
 pub use musterpoint_socket::{
-    Endpoint, EndpointList, Family, Keepalive, Resolver, SocketOptions, ToEndpoint,
+    AnyStream, Endpoint, EndpointList, Family, Keepalive, Resolver, SocketOptions, ToEndpoint,
 };
 pub use outcome::{Outcome, Step};
 pub use reconnect::{Change, Reconnecting};

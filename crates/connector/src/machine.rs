@@ -47,13 +47,31 @@ impl Default for Policy {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Action {
     Resolve(StepId, Endpoint),
-    Dial(StepId, SocketAddr),
+    Dial(StepId, Address),
     ReportWaiting,
     /// Drop whatever the machine no longer wants, and wait for a result or for this time.
     WaitUntil(Instant),
     GiveUp {
         timed_out: bool,
     },
+}
+
+/// One of the places that an endpoint leads to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Address {
+    Tcp(SocketAddr),
+    /// The endpoint's own path.
+    Unix,
+}
+
+impl Address {
+    pub(crate) fn tcp(self) -> Option<SocketAddr> {
+        if let Self::Tcp(addr) = self { Some(addr) } else { None }
+    }
+
+    fn is_ipv4(self) -> bool {
+        self.tcp().is_some_and(|addr| addr.is_ipv4())
+    }
 }
 
 /// A look-up, or a dial and the greeting that follows it.
@@ -134,7 +152,7 @@ impl Machine {
         }
     }
 
-    pub(crate) fn resolved(&mut self, id: StepId, found: io::Result<Vec<SocketAddr>>) {
+    pub(crate) fn resolved(&mut self, id: StepId, found: io::Result<Vec<Address>>) {
         if let Some(target) = self.owner(id) {
             target.resolved(found);
         }
@@ -166,6 +184,11 @@ impl Machine {
     /// The step that `id` has reached, unless it has ended or is no longer wanted.
     pub(crate) fn pending_step(&self, id: StepId) -> Option<Step> {
         self.targets.iter().find_map(|target| target.pending_step(id))
+    }
+
+    /// The endpoint that `id` is a pending step of.
+    pub(crate) fn endpoint(&self, id: StepId) -> Option<&Endpoint> {
+        self.targets.iter().find(|target| target.pending_step(id).is_some()).map(Target::endpoint)
     }
 
     pub(crate) fn attempts(&self) -> u32 {

@@ -7,12 +7,13 @@ use musterpoint_util::Causes;
 
 use crate::Redirect;
 use crate::dial::BadSetup;
+use crate::machine::Address;
 
 /// The last thing that happened to one address, or to the look-up.
 #[derive(Debug, Clone)]
 pub struct Outcome {
     pub(crate) endpoint: Endpoint,
-    pub(crate) addr: Option<SocketAddr>,
+    pub(crate) addr: Option<Address>,
     pub(crate) step: Step,
     pub(crate) error: Arc<io::Error>,
 }
@@ -23,7 +24,7 @@ pub struct Outcome {
 pub enum Step {
     /// Finding the addresses.
     Lookup,
-    /// TCP's handshake.
+    /// TCP's handshake, or connecting to a Unix socket.
     Connect,
     /// The caller's first exchange.
     Greeting,
@@ -35,9 +36,9 @@ impl Outcome {
         &self.endpoint
     }
 
-    /// The address, unless the step is the look-up.
+    /// The address, unless the step is the look-up or the endpoint is a Unix socket.
     pub fn addr(&self) -> Option<SocketAddr> {
-        self.addr
+        self.addr?.tcp()
     }
 
     /// The step that failed or stalled.
@@ -85,6 +86,15 @@ impl Outcome {
         Some(match (self.step, self.error.kind()) {
             _ if self.is_bad_setup() => return None,
             _ if self.is_redirect() => "every server sends clients elsewhere, as with no leader",
+            (Step::Connect, kind) if self.addr == Some(Address::Unix) => match kind {
+                NotFound => "the server has not started, or uses another path or working folder",
+                ConnectionRefused => {
+                    "nothing listens there; the server has ended, or it is no socket"
+                }
+                PermissionDenied => "this user may not write to the socket, or enter its folder",
+                WouldBlock => "the server's accept queue is full",
+                _ => return None,
+            },
             (Step::Lookup, TimedOut) => "the DNS server is down or out of reach",
             (Step::Lookup, InvalidInput) => return None,
             (Step::Lookup, _) => "the name is misspelt, or is not in DNS yet",
@@ -112,10 +122,13 @@ impl Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.addr, self.step) {
-            (None, _) => write!(f, "name look-up: ")?,
-            (Some(addr), Step::Greeting) => write!(f, "{addr}: connected, but in the greeting: ")?,
-            (Some(addr), _) => write!(f, "{addr}: ")?,
+        match self.addr {
+            None => write!(f, "name look-up: ")?,
+            Some(Address::Tcp(addr)) => write!(f, "{addr}: ")?,
+            Some(Address::Unix) => write!(f, "{}: ", self.endpoint)?,
+        }
+        if self.step == Step::Greeting {
+            f.write_str("connected, but in the greeting: ")?;
         }
         Causes(&*self.error).fmt(f)
     }

@@ -3,7 +3,7 @@ use std::{fmt, io};
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
-use musterpoint_socket::{Endpoint, EndpointList, ToEndpoint};
+use musterpoint_socket::{AnyStream, Endpoint, EndpointList, SocketStream, ToEndpoint};
 use musterpoint_util::{Causes, deadline_in};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until};
@@ -14,7 +14,7 @@ use crate::{Connector, Error, Pauses};
 const STABLE_AFTER: Duration = Duration::from_secs(1);
 
 type Greeting<T> =
-    dyn FnMut(TcpStream, Endpoint) -> BoxFuture<'static, io::Result<T>> + Send + Sync;
+    dyn FnMut(AnyStream, Endpoint) -> BoxFuture<'static, io::Result<T>> + Send + Sync;
 
 /// A connection that is dialled and greeted again when it is next needed after a loss.
 ///
@@ -44,16 +44,14 @@ pub struct Reconnecting<T> {
     endpoints: EndpointList,
     greeting: Box<Greeting<T>>,
     observer: Box<dyn FnMut(Change) + Send + Sync>,
-    current: Option<Current<T>>,
+    /// Whether the greeting takes a Unix socket.
+    takes_unix: bool,
+    connection: Option<T>,
+    /// Where the connection leads and since when, also while it is [lent](Self::lend).
+    current: Option<(Endpoint, Instant)>,
     /// These carry on over short-lived connections, so a server that hangs up is not hammered.
     pauses: Pauses,
     next_dial: Instant,
-}
-
-struct Current<T> {
-    connection: T,
-    endpoint: Endpoint,
-    since: Instant,
 }
 
 /// What has happened to a [`Reconnecting`] connection.
@@ -85,14 +83,43 @@ impl<T> Reconnecting<T> {
     pub fn new<F>(
         connector: Connector,
         endpoints: impl ToEndpoint,
-        mut greeting: impl FnMut(TcpStream, Endpoint) -> F + Send + Sync + 'static,
+        greeting: impl FnMut(TcpStream, Endpoint) -> F + Send + Sync + 'static,
+    ) -> Result<Self, Error>
+    where
+        F: Future<Output = io::Result<T>> + Send + 'static,
+    {
+        Self::over(connector, endpoints, greeting)
+    }
+
+    /// Like [`new`](Self::new), and takes `unix:PATH` too.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    pub fn new_any<F>(
+        connector: Connector,
+        endpoints: impl ToEndpoint,
+        greeting: impl FnMut(AnyStream, Endpoint) -> F + Send + Sync + 'static,
+    ) -> Result<Self, Error>
+    where
+        F: Future<Output = io::Result<T>> + Send + 'static,
+    {
+        Self::over(connector, endpoints, greeting)
+    }
+
+    fn over<S: SocketStream, F>(
+        connector: Connector,
+        endpoints: impl ToEndpoint,
+        mut greeting: impl FnMut(S, Endpoint) -> F + Send + Sync + 'static,
     ) -> Result<Self, Error>
     where
         F: Future<Output = io::Result<T>> + Send + 'static,
     {
         Ok(Self {
-            endpoints: connector.validate(endpoints)?,
-            greeting: Box::new(move |stream, endpoint| greeting(stream, endpoint).boxed()),
+            endpoints: connector.validate::<S>(endpoints)?,
+            greeting: Box::new(move |stream, to| greeting(S::from_any(stream), to).boxed()),
+            takes_unix: S::MAY_BE_UNIX,
+            connection: None,
             observer: Box::new(drop),
             current: None,
             pauses: connector.policy.retry.pauses(),
@@ -144,16 +171,14 @@ impl<T> Reconnecting<T> {
     ///
     /// Cancel safe. A dial that is under way is dropped, and the next call begins another.
     pub async fn get(&mut self) -> Result<&mut T, Error> {
-        let current = match self.current.take() {
-            Some(current) => current,
-            None => self.connect().await?,
-        };
-        Ok(&mut self.current.insert(current).connection)
+        let connection = self.lend().await?;
+        Ok(self.connection.insert(connection))
     }
 
     /// Closes the connection, if there is one, and tells the observer why.
     pub fn lose(&mut self, reason: io::Error) {
-        let Some(Current { endpoint, since, .. }) = self.current.take() else { return };
+        self.connection = None;
+        let Some((endpoint, since)) = self.current.take() else { return };
         if since.elapsed() >= STABLE_AFTER {
             self.pauses = self.connector.policy.retry.pauses();
         }
@@ -161,7 +186,23 @@ impl<T> Reconnecting<T> {
         self.report(Change::Lost { endpoint, reason });
     }
 
-    async fn connect(&mut self) -> Result<Current<T>, Error> {
+    /// Like [`get`](Self::get), for an owner who may keep the connection after it counts as lost.
+    #[doc(hidden)]
+    pub async fn lend(&mut self) -> Result<T, Error> {
+        match self.connection.take() {
+            Some(connection) => Ok(connection),
+            None => self.connect().await,
+        }
+    }
+
+    /// Like [`lose`](Self::lose), for a connection that did its work, so the next needs no pause.
+    #[doc(hidden)]
+    pub fn replace(&mut self, reason: io::Error) {
+        self.lose(reason);
+        (self.pauses, self.next_dial) = (self.connector.policy.retry.pauses(), Instant::now());
+    }
+
+    async fn connect(&mut self) -> Result<T, Error> {
         let (start, timeout) = (Instant::now(), self.connector.policy.timeout);
         let pause = self.next_dial.saturating_duration_since(start).min(timeout / 2);
         match pause {
@@ -170,13 +211,18 @@ impl<T> Reconnecting<T> {
             _ => sleep_until(start + pause).await,
         }
         let connector = self.connector.clone().timeout(timeout - pause);
-        let greeting = |stream, endpoint: Endpoint| {
+        let mut greet = |stream, endpoint: Endpoint| {
             (self.greeting)(stream, endpoint.clone()).map_ok(|connection| (connection, endpoint))
         };
-        let connected = connector.connect_with_endpoint(&self.endpoints, greeting).await;
+        let connected = if self.takes_unix {
+            connector.connect_any_with(&self.endpoints, greet).await
+        } else {
+            connector.connect_with_endpoint(&self.endpoints, |tcp, to| greet(tcp.into(), to)).await
+        };
         let (connection, endpoint) = connected.inspect_err(|_| self.start_pause())?;
         self.report(Change::Connected { endpoint: endpoint.clone() });
-        Ok(Current { connection, endpoint, since: Instant::now() })
+        self.current = Some((endpoint, Instant::now()));
+        Ok(connection)
     }
 
     fn start_pause(&mut self) {
@@ -204,7 +250,7 @@ impl<T> fmt::Debug for Reconnecting<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Reconnecting")
             .field("endpoints", &self.endpoints)
-            .field("connected_to", &self.current.as_ref().map(|current| &current.endpoint))
+            .field("connected_to", &self.current.as_ref().map(|(endpoint, _)| endpoint))
             .finish_non_exhaustive()
     }
 }

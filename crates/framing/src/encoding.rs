@@ -12,22 +12,34 @@ const MAX_STACK: usize = 512 << 10;
 /// serde's messages quote the peer, at any length.
 const MAX_PROBLEM_LEN: usize = 256;
 
+/// Public only for the `calls` crate, which puts a header before each message.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Encoding {
+#[expect(missing_docs, reason = "the names say it")]
+pub enum Encoding {
     Postcard,
     Json,
 }
 
 impl Encoding {
     pub(crate) fn encode(self, message: &impl Serialize) -> Result<Vec<u8>, Error> {
+        self.append(message, Vec::new())
+    }
+
+    /// Gives `frame` with the message at its end.
+    pub fn append(self, message: &impl Serialize, mut frame: Vec<u8>) -> Result<Vec<u8>, Error> {
         match self {
-            Self::Postcard => postcard::to_stdvec(message).map_err(|error| error.to_string()),
-            Self::Json => serde_json::to_vec(message).map_err(|error| error.to_string()),
+            Self::Postcard => {
+                postcard::to_extend(message, frame).map_err(|error| error.to_string())
+            }
+            Self::Json => serde_json::to_writer(&mut frame, message)
+                .map(|()| frame)
+                .map_err(|e| e.to_string()),
         }
         .map_err(|problem| Error::new(Cause::Encode { encoding: self.name(), problem }))
     }
 
-    pub(crate) fn decode<T: DeserializeOwned>(self, frame: &[u8]) -> Result<T, Error> {
+    /// The message must fill the frame.
+    pub fn decode<T: DeserializeOwned>(self, frame: &[u8]) -> Result<T, Error> {
         match self {
             Self::Postcard => decode_postcard(frame),
             Self::Json => serde_json::from_slice(frame).map_err(|error| error.to_string()),

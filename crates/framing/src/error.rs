@@ -2,6 +2,8 @@ use std::io;
 
 use musterpoint_util::{IoCause, debug_as_display};
 
+use crate::progress::MinProgress;
+
 /// A frame that could not be sent or received.
 #[derive(thiserror::Error)]
 #[error(transparent)]
@@ -19,6 +21,8 @@ pub enum ErrorKind {
     InvalidLength,
     /// The stream ended inside a frame.
     Truncated,
+    /// A frame has begun, and the rest comes [too slowly](crate::Framed::min_progress).
+    Stalled,
     /// The stream failed.
     Io,
     /// A typed message cannot be encoded. Nothing was written, and the stream is still usable.
@@ -35,6 +39,8 @@ pub(crate) enum Cause {
     InvalidLength { len: i128, limit: usize },
     #[error("the stream ended inside a {part}: expected {expected} bytes, got {got}")]
     Truncated { part: &'static str, expected: usize, got: usize },
+    #[error("a frame has stalled: {got} more bytes came in {:?}, and {} are needed", min.period, min.bytes)]
+    Stalled { got: usize, min: MinProgress },
     #[error("the stream failed: {0}")]
     Io(#[source] IoCause),
     #[cfg(feature = "serde")]
@@ -52,6 +58,7 @@ impl Error {
             Cause::TooLong { .. } => ErrorKind::TooLong,
             Cause::InvalidLength { .. } => ErrorKind::InvalidLength,
             Cause::Truncated { .. } => ErrorKind::Truncated,
+            Cause::Stalled { .. } => ErrorKind::Stalled,
             Cause::Io(_) => ErrorKind::Io,
             #[cfg(feature = "serde")]
             Cause::Encode { .. } => ErrorKind::Encode,
@@ -79,6 +86,7 @@ impl From<Error> for io::Error {
             Cause::TooLong { .. } => io::ErrorKind::InvalidInput,
             Cause::InvalidLength { .. } => io::ErrorKind::InvalidData,
             Cause::Truncated { .. } => io::ErrorKind::UnexpectedEof,
+            Cause::Stalled { .. } => io::ErrorKind::TimedOut,
             #[cfg(feature = "serde")]
             Cause::Encode { .. } => io::ErrorKind::InvalidInput,
             #[cfg(feature = "serde")]

@@ -3,6 +3,7 @@ use std::future::poll_fn;
 use std::ops::Range;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Sink, Stream};
@@ -11,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadHalf, WriteHalf};
 use crate::decoder::Decoder;
 use crate::error::Error;
 use crate::format::{Format, Prefix};
+use crate::progress::{MinProgress, Progress};
 use crate::send_queue::{BorrowedFrame, LARGE, SendQueue};
 
 /// Sends and receives whole messages over a byte stream.
@@ -36,6 +38,8 @@ pub struct Framed<S> {
     decoder: Decoder,
     queue: SendQueue,
     receive_failed: bool,
+    min_progress: MinProgress,
+    progress: Option<Box<Progress>>,
 }
 
 impl<S> Framed<S> {
@@ -55,6 +59,14 @@ impl<S> Framed<S> {
     #[must_use]
     pub fn max_frame_len(mut self, bytes: usize) -> Self {
         self.format.max_frame_len = bytes;
+        self
+    }
+
+    /// Fails a receive if a frame has begun, and neither its end nor `bytes` more come in each
+    /// `period`. The default is 8 KiB in 30 s, and 0 bytes turns the check off.
+    #[must_use]
+    pub fn min_progress(mut self, bytes: usize, period: Duration) -> Self {
+        self.min_progress = MinProgress { bytes, period };
         self
     }
 
@@ -94,17 +106,23 @@ impl<S> Framed<S> {
     /// Like [`split`](Self::split), with the stream's own way to split, such as
     /// `TcpStream::into_split`, which needs no lock.
     pub fn split_with<R, W>(self, split: impl FnOnce(S) -> (R, W)) -> (Framed<R>, Framed<W>) {
-        let Self { stream, format, decoder, queue, receive_failed } = self;
+        let Self { stream, format, decoder, queue, receive_failed, min_progress, progress } = self;
         let (reader, writer) = split(stream);
         (
-            Framed { decoder, receive_failed, ..Framed::with_format(reader, format) },
+            Framed {
+                decoder,
+                receive_failed,
+                min_progress,
+                progress,
+                ..Framed::with_format(reader, format)
+            },
             Framed { queue, ..Framed::with_format(writer, format) },
         )
     }
 
     fn with_format(stream: S, format: Format) -> Self {
-        let (decoder, queue) = Default::default();
-        Self { stream, format, decoder, queue, receive_failed: false }
+        let (decoder, queue, min_progress) = Default::default();
+        Self { stream, format, decoder, queue, receive_failed: false, min_progress, progress: None }
     }
 }
 
@@ -125,8 +143,9 @@ impl<S: AsyncRead + Unpin> Framed<S> {
     /// # Errors
     ///
     /// [`InvalidLength`](crate::ErrorKind::InvalidLength) if the peer announces a length outside
-    /// the limit, [`Truncated`](crate::ErrorKind::Truncated) if the stream ends inside a frame, and
-    /// [`Io`](crate::ErrorKind::Io) if it fails.
+    /// the limit, [`Truncated`](crate::ErrorKind::Truncated) if the stream ends inside a frame,
+    /// [`Stalled`](crate::ErrorKind::Stalled) if a frame comes too slowly, and
+    /// [`Io`](crate::ErrorKind::Io) if the stream fails.
     ///
     /// # Cancel safety
     ///
@@ -168,13 +187,22 @@ impl<S: AsyncRead + Unpin> Framed<S> {
     fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Range<usize>>, Error>> {
         loop {
             let read = pin!(self.stream.read_buf(&mut self.decoder.room(self.format)?)).poll(cx);
-            match ready!(read)? {
+            let Poll::Ready(read) = read else { return self.poll_stall(cx).map(Err) };
+            match read? {
                 0 => return Poll::Ready(self.decoder.finish(self.format).map(|()| None)),
                 len => self.decoder.buffer.record_read(len),
             }
             if let Some(frame) = self.decoder.peek(self.format)? {
+                self.progress.iter_mut().for_each(|progress| progress.end_frame());
                 return Poll::Ready(Ok(Some(frame)));
             }
+        }
+    }
+
+    fn poll_stall(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        match self.decoder.buffer.unread().len() {
+            0 => Poll::Pending,
+            held => self.progress.get_or_insert_default().poll_stall(cx, self.min_progress, held),
         }
     }
 }

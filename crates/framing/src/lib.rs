@@ -23,11 +23,15 @@ mod encoding;
 mod error;
 mod format;
 mod framed;
+mod progress;
 mod send_queue;
 #[cfg(feature = "serde")]
 mod typed;
 
 pub use bytes::Bytes;
+#[cfg(feature = "serde")]
+#[doc(hidden)]
+pub use encoding::Encoding;
 pub use error::{Error, ErrorKind};
 pub use format::Prefix;
 pub use framed::Framed;

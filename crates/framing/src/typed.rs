@@ -68,6 +68,11 @@ impl<S, In, Out> Typed<S, In, Out> {
         self.framed
     }
 
+    #[doc(hidden)]
+    pub fn into_parts(self) -> (Framed<S>, Encoding) {
+        (self.framed, self.encoding)
+    }
+
     /// Splits into a receiving and a sending half, as [`Framed::split`] does.
     #[expect(clippy::type_complexity, reason = "an alias would be one more public name")]
     pub fn split(self) -> (Typed<ReadHalf<S>, In, Out>, Typed<WriteHalf<S>, In, Out>)

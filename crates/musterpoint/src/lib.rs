@@ -18,6 +18,10 @@ pub use {
     musterpoint_framing as framing, musterpoint_socket as socket,
 };
 
+#[cfg(feature = "calls")]
+#[doc(inline)]
+pub use musterpoint_calls as calls;
+
 #[cfg(feature = "handshake")]
 #[doc(inline)]
 pub use musterpoint_handshake as handshake;
@@ -38,6 +42,10 @@ pub use musterpoint_testing as testing;
 #[doc(inline)]
 pub use musterpoint_transport as transport;
 
+#[cfg(all(unix, feature = "restart"))]
+#[doc(no_inline)]
+pub use self::acceptor::Restart;
+
 #[cfg(feature = "signal")]
 #[doc(no_inline)]
 pub use self::acceptor::shutdown_signal;
@@ -49,7 +57,7 @@ pub use self::transport::Security;
 #[doc(no_inline)]
 pub use self::{
     acceptor::{Acceptor, Server},
-    connector::{Connector, Reconnecting, connect},
+    connector::{Connector, Reconnecting, connect, connect_any},
     framing::Framed,
-    socket::{Endpoint, EndpointList},
+    socket::{AnyStream, Endpoint, EndpointList, Peer},
 };

@@ -62,6 +62,7 @@ pub mod op {
     pub const HEARTBEAT: u8 = 134;
     pub const RELAY: u8 = 135;
     pub const PROOF: u8 = 136;
+    pub const LIST_PREFIX: u8 = 137;
 }
 
 /// Why a well-formed request was not applied. The numbers are on the wire.

@@ -28,6 +28,11 @@ use crate::{Error, Group};
 /// A framed connection to another member.
 pub type Link = Framed<Stream>;
 
+/// A member may be busy or stopped in the middle of a frame, and is not lost for that.
+fn link(stream: Stream) -> Link {
+    Framed::new(stream).min_progress(0, std::time::Duration::MAX)
+}
+
 /// Reaches any member of a group, and is reached by them. Dropping it stops the listening.
 ///
 /// Members are admitted in the background, so two that connect to each other do not deadlock.

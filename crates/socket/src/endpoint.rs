@@ -1,11 +1,12 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::str::FromStr;
 
 use crate::{EndpointError, parse};
 
-/// A host and a port, checked but not yet looked up.
+/// A host and a port, checked but not yet looked up, or the path of a Unix socket.
 ///
 /// | Written as | Meaning |
 /// |---|---|
@@ -14,6 +15,7 @@ use crate::{EndpointError, parse};
 /// | `*:80`, `[::]:80` | Every interface, over both families |
 /// | `host:0` | Any free port, for listening |
 /// | `host:9000-9010` | The first free port, both ends included, for listening |
+/// | `unix:/run/app.sock`, `unix:app.sock` | A Unix socket. On Linux, `unix:@app` is an abstract one |
 ///
 /// Surrounding white space, quotes and a byte-order mark are ignored, as is the case of a name.
 ///
@@ -35,6 +37,8 @@ pub(crate) enum Host {
     Name(Box<str>),
     /// The port is always 0. An `IpAddr` could not hold the zone of a link-local address.
     Literal(SocketAddr),
+    /// The path of a Unix socket.
+    Unix(Box<str>),
 }
 
 impl Endpoint {
@@ -53,7 +57,7 @@ impl Endpoint {
         Ok(Self { host: parse::host_without_port(host)?, ports: port..=port })
     }
 
-    /// The name or address, without brackets.
+    /// The name or address, without brackets. A Unix socket's is `localhost`, as TLS needs a name.
     pub fn host(&self) -> String {
         match &self.host {
             Host::Name(name) => name.to_string(),
@@ -61,10 +65,11 @@ impl Endpoint {
                 format!("{}%{}", addr.ip(), addr.scope_id())
             }
             Host::Literal(addr) => addr.ip().to_string(),
+            Host::Unix(_) => "localhost".into(),
         }
     }
 
-    /// The port, or the first port of a range.
+    /// The port, or the first port of a range. A Unix socket's is 0.
     pub fn port(&self) -> u16 {
         *self.ports.start()
     }
@@ -74,18 +79,45 @@ impl Endpoint {
         self.ports.clone()
     }
 
-    /// The same host with another port.
+    /// The same host with another port. A Unix socket stays as it is.
     #[must_use]
     pub fn with_port(&self, port: u16) -> Self {
+        let port = if self.path().is_some() { 0 } else { port };
         Self { host: self.host.clone(), ports: port..=port }
     }
 
-    /// The socket address, unless the host is a name.
+    /// The socket address, if the host is an IP address.
     pub fn socket_addr(&self) -> Option<SocketAddr> {
         let Host::Literal(mut addr) = self.host else { return None };
         addr.set_port(self.port());
         Some(addr)
     }
+
+    /// The path, if this is a Unix socket.
+    pub fn path(&self) -> Option<&Path> {
+        if let Host::Unix(path) = &self.host { Some(Path::new(&**path)) } else { None }
+    }
+
+    pub(crate) fn unix(path: &str) -> Self {
+        Self { host: Host::Unix(path.into()), ports: 0..=0 }
+    }
+}
+
+/// An endpoint's [`path`](Endpoint::path) as the system takes it, where a NUL marks an abstract name.
+#[cfg(unix)]
+pub fn unix_address(path: &Path) -> std::path::PathBuf {
+    match path.to_str().and_then(|text| text.strip_prefix('@')) {
+        Some(name) if cfg!(target_os = "linux") => format!("\0{name}").into(),
+        _ => path.into(),
+    }
+}
+
+/// The endpoint of a Unix socket that is bound to `addr`.
+#[cfg(unix)]
+pub fn endpoint_of_unix(addr: &socket2::SockAddr) -> Option<Endpoint> {
+    let name = || Some([b"@", addr.as_abstract_namespace()?].concat());
+    let path = addr.as_pathname().map(|path| path.as_os_str().as_encoded_bytes().to_vec());
+    Some(Endpoint::unix(&String::from_utf8_lossy(&path.or_else(name)?)))
 }
 
 impl FromStr for Endpoint {
@@ -106,9 +138,10 @@ impl From<SocketAddr> for Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.socket_addr() {
-            Some(addr) => write!(f, "{addr}")?,
-            None => write!(f, "{}:{}", self.host(), self.port())?,
+        match (&self.host, self.socket_addr()) {
+            (Host::Unix(path), _) => write!(f, "unix:{path}")?,
+            (_, Some(addr)) => write!(f, "{addr}")?,
+            (_, None) => write!(f, "{}:{}", self.host(), self.port())?,
         }
         if self.ports.len() > 1 {
             write!(f, "-{}", self.ports.end())?;

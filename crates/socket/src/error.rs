@@ -30,7 +30,9 @@ pub enum EndpointErrorKind {
     MissingBrackets,
     /// The zone of an IPv6 address is not an interface of this host.
     UnknownZone,
-    /// The scheme is not `tcp`, or the text is the path of a Unix socket.
+    /// The path of a Unix socket is too long, or has a character that separates a list.
+    InvalidPath,
+    /// The scheme is neither `tcp` nor `unix`, or is `unix` where only TCP will do.
     UnsupportedScheme,
     /// There are several endpoints where one is needed.
     UnexpectedList,
@@ -74,7 +76,8 @@ impl Kind {
             Self::UnknownZone => {
                 "the zone after % is not an interface of this host; give its name or index"
             }
-            Self::UnsupportedScheme => "the only scheme is tcp; write HOST:PORT or tcp://HOST:PORT",
+            Self::InvalidPath => "write the path as in unix:/run/app.sock",
+            Self::UnsupportedScheme => "write HOST:PORT, tcp://HOST:PORT or unix:PATH",
             Self::UnexpectedList => "one HOST:PORT is needed here, and this is a list",
             Self::TooMany => "a list may have at most 64 endpoints, and this is one more",
         }

@@ -1,4 +1,4 @@
-//! What both ends of a TCP connection share: addresses, name look-up and socket options.
+//! What both ends of a connection share: addresses, name look-up and socket options.
 //!
 //! ```
 //! use musterpoint_socket::Endpoint;
@@ -8,6 +8,8 @@
 //! # Ok::<(), musterpoint_socket::EndpointError>(())
 //! ```
 
+mod activity;
+mod any_stream;
 mod convert;
 mod endpoint;
 mod error;
@@ -18,13 +20,17 @@ pub mod internal;
 mod list;
 mod options;
 mod parse;
+mod peer;
 mod resolve;
 #[cfg(feature = "serde")]
 mod serde;
 mod stream;
+#[cfg(target_os = "linux")]
+mod tcp_info;
 #[cfg(unix)]
 pub mod urgent;
 
+pub use any_stream::{AnyStream, SocketStream};
 pub use convert::ToEndpoint;
 pub use endpoint::Endpoint;
 pub use error::{EndpointError, EndpointErrorKind};
@@ -32,6 +38,7 @@ pub use family::Family;
 pub use idle::IdleTimeout;
 pub use list::EndpointList;
 pub use options::{Keepalive, SocketOptions};
+pub use peer::Peer;
 pub use resolve::{Resolver, SystemResolver};
 pub use stream::{pending_error, wait_for_input};
 

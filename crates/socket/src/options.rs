@@ -75,7 +75,7 @@ impl SocketOptions {
         Self { recv_buffer_size: Some(bytes), ..self }
     }
 
-    /// Sets these options on an open connection.
+    /// Sets these options on an open connection. One that the system lacks is left out.
     ///
     /// # Errors
     ///
@@ -86,15 +86,15 @@ impl SocketOptions {
     }
 
     fn set_behaviour(&self, socket: &Socket) -> io::Result<()> {
-        socket.set_tcp_nodelay(self.no_delay)?;
+        skip_if_lacking(socket.set_tcp_nodelay(self.no_delay))?;
         match self.keepalive {
-            Some(keepalive) => socket.set_tcp_keepalive(&keepalive.into_socket2())?,
-            None => socket.set_keepalive(false)?,
+            Some(keepalive) => keepalive.set_on(socket)?,
+            None => skip_if_lacking(socket.set_keepalive(false))?,
         }
         #[cfg(any(target_os = "linux", target_os = "android"))]
         if let Some(timeout) = self.user_timeout {
             let [least, most] = [1, MAX as u64].map(Duration::from_millis);
-            socket.set_tcp_user_timeout(Some(timeout.clamp(least, most)))?;
+            skip_if_lacking(socket.set_tcp_user_timeout(Some(timeout.clamp(least, most))))?;
         }
         Ok(())
     }
@@ -102,13 +102,27 @@ impl SocketOptions {
     /// These must be set before the handshake, which settles the window's scale.
     fn set_buffers(&self, socket: &Socket) -> io::Result<()> {
         if let Some(bytes) = self.send_buffer_size {
-            socket.set_send_buffer_size(bytes.min(MAX))?;
+            skip_if_lacking(socket.set_send_buffer_size(bytes.min(MAX)))?;
         }
         if let Some(bytes) = self.recv_buffer_size {
-            socket.set_recv_buffer_size(bytes.min(MAX))?;
+            skip_if_lacking(socket.set_recv_buffer_size(bytes.min(MAX)))?;
         }
         Ok(())
     }
+}
+
+/// Takes the result of setting an option that a connection can do without.
+pub fn skip_if_lacking(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if is_lacking(&error) { Ok(()) } else { Err(error) })
+}
+
+fn is_lacking(error: &io::Error) -> bool {
+    #[cfg(unix)]
+    const CODES: [i32; 2] = [nix::libc::ENOPROTOOPT, nix::libc::EOPNOTSUPP];
+    /// `WSAENOPROTOOPT` and `WSAEOPNOTSUPP`.
+    #[cfg(windows)]
+    const CODES: [i32; 2] = [10_042, 10_045];
+    error.raw_os_error().is_some_and(|code| CODES.contains(&code))
 }
 
 /// Opens a socket of `addr`'s family, with only the options that must precede TCP's handshake.
@@ -154,13 +168,27 @@ impl Keepalive {
         Self { idle: seconds(idle), interval: seconds(interval), probes: probes.clamp(1, 127) }
     }
 
-    fn into_socket2(self) -> TcpKeepalive {
-        let Self { idle, interval, probes } = self;
-        TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(probes)
+    fn set_on(self, socket: &Socket) -> io::Result<()> {
+        let (Self { idle, interval, probes }, none) = (self, TcpKeepalive::new);
+        let all = none().with_time(idle).with_interval(interval).with_retries(probes);
+        match socket.set_tcp_keepalive(&all) {
+            // socket2 stops at the first that is lacking. Windows can lack only the last, and would
+            // read a time that is left out as 0.
+            Err(error) if cfg!(unix) && is_lacking(&error) => {
+                let rest = [none().with_interval(interval), none().with_retries(probes)];
+                rest.iter().try_for_each(|one| skip_if_lacking(socket.set_tcp_keepalive(one)))
+            }
+            result => skip_if_lacking(result),
+        }
     }
 }
 
 /// `options`, with this size of the receive buffer unless they have one.
 pub fn or_recv_buffer_size(options: SocketOptions, bytes: usize) -> SocketOptions {
     options.recv_buffer_size(options.recv_buffer_size.unwrap_or(bytes))
+}
+
+/// Sets only the keepalive of a connection.
+pub fn set_keepalive(stream: &TcpStream, keepalive: Keepalive) -> io::Result<()> {
+    keepalive.set_on(&SockRef::from(stream))
 }

@@ -1,14 +1,17 @@
 //! Reads endpoints as they arrive from shells, files and other tools.
 
 mod list;
+mod unix;
 pub(crate) mod url;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::ops::RangeInclusive;
 
+use tokio::net::TcpStream;
+
 pub(crate) use self::list::list;
 use crate::endpoint::{Endpoint, Host};
-use crate::{EndpointError, EndpointErrorKind as Kind, EndpointList, ToEndpoint};
+use crate::{EndpointError, EndpointErrorKind as Kind, EndpointList, SocketStream, ToEndpoint};
 
 /// The limits of RFC 1035, section 2.3.4, for a name in dotted form.
 const MAX_NAME_LEN: usize = 253;
@@ -45,12 +48,41 @@ pub fn host_and_port(host: &str, port: Option<&str>, default: u16) -> Result<End
     joined.and_then(destinations).and_then(Endpoint::try_from).map_err(|error| error.to_string())
 }
 
-/// Converts to endpoints that can be connected to, which rules out port 0 and ranges of ports.
+/// Converts to TCP endpoints that can be connected to.
 pub fn destinations(input: impl ToEndpoint) -> Result<EndpointList, EndpointError> {
-    let list = input.to_endpoint_list()?;
-    match list.iter().find(|endpoint| endpoint.port() == 0 || endpoint.ports().len() > 1) {
+    destinations_of::<TcpStream>(input)
+}
+
+/// Converts to endpoints that an `S` can be connected to, which rules out port 0 and ranges of ports.
+pub fn destinations_of<S: SocketStream>(
+    input: impl ToEndpoint,
+) -> Result<EndpointList, EndpointError> {
+    let list = endpoints_of::<S>(input)?;
+    let is_for_listening = |e: &&Endpoint| e.port() == 0 || e.ports().len() > 1;
+    match list.iter().filter(|endpoint| endpoint.path().is_none()).find(is_for_listening) {
         Some(endpoint) => Err(EndpointError::new(&endpoint.to_string(), Kind::InvalidPort)
             .advising("port 0 and port ranges are for listening; give the server's own port")),
+        None => Ok(list),
+    }
+}
+
+/// Converts to endpoints that an `S` can have.
+pub fn endpoints_of<S: SocketStream>(
+    input: impl ToEndpoint,
+) -> Result<EndpointList, EndpointError> {
+    let list = input.to_endpoint_list()?;
+    let advice = match (cfg!(unix), S::MAY_BE_UNIX) {
+        (true, true) => return Ok(list),
+        (true, false) => {
+            "this needs a TCP address, as in localhost:29500; \
+             a service takes Unix sockets through bind_any and connect_any"
+        }
+        (false, _) => "tokio has no Unix sockets on this system; write HOST:PORT",
+    };
+    match list.iter().find(|endpoint| endpoint.path().is_some()) {
+        Some(unix) => {
+            Err(EndpointError::new(&unix.to_string(), Kind::UnsupportedScheme).advising(advice))
+        }
         None => Ok(list),
     }
 }
@@ -59,20 +91,7 @@ fn single(input: &str) -> Result<Endpoint, EndpointError> {
     let text = trim_padding(input);
     split(text)
         .and_then(|(name, port)| Ok(Endpoint { host: host(name)?, ports: ports(port)? }))
-        .map_err(|kind| match is_unix_socket(text) {
-            true => EndpointError::new(input, Kind::UnsupportedScheme).advising(
-                "Unix sockets are not supported; write a TCP address, as in localhost:29500",
-            ),
-            false => EndpointError::new(input, kind),
-        })
-}
-
-/// The ways in which gRPC, Docker, ZeroMQ and nginx write one. `unix:80` is a host and a port.
-fn is_unix_socket(text: &str) -> bool {
-    let (scheme, rest) = text.split_once(':').unwrap_or_default();
-    let is_unix = ["unix", "unix-abstract", "ipc"].iter().any(|s| scheme.eq_ignore_ascii_case(s));
-    let is_path = ["/", "./", "~/"].iter().any(|start| text.starts_with(start));
-    is_path || (is_unix && !rest.bytes().all(|byte| byte.is_ascii_digit()))
+        .or_else(|kind| unix::endpoint(input, text).unwrap_or(Err(EndpointError::new(input, kind))))
 }
 
 pub(crate) fn host_without_port(input: &str) -> Result<Host, EndpointError> {

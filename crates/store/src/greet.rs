@@ -4,12 +4,17 @@ use std::io;
 
 use musterpoint_proto::greeting::{Dialect, Greeting, GreetingStep, Role};
 use musterpoint_transport::Stream;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 
 use crate::token;
 
+/// Holds the longest run of replies.
+const BUFFER_LEN: usize = 128;
+
 pub(crate) async fn greet(stream: &mut Stream, role: Role) -> io::Result<Dialect> {
-    let mut greeting = Greeting::new(role);
+    // A store sends nothing unasked, so this takes in no byte that follows the greeting.
+    let (mut stream, mut greeting) =
+        (BufReader::with_capacity(BUFFER_LEN, stream), Greeting::new(role));
     loop {
         let exchange = async {
             stream.write_all(&greeting.take_request()).await?;

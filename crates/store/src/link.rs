@@ -94,6 +94,8 @@ impl StoreLink {
             return Err(OpenError::NotOurs(store));
         }
         let framed = Framed::new(stream).prefix(Prefix::U64Le).max_frame_len(MAX_RESULT_LEN);
+        // Its users have their own deadlines, and a store may be stopped in the middle of a frame.
+        let framed = framed.min_progress(0, Duration::MAX);
         Ok(Self {
             framed,
             limits: dialect.limits,

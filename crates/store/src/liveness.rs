@@ -3,7 +3,8 @@
 use std::io;
 use std::time::Duration;
 
-use socket2::{SockRef, TcpKeepalive};
+use musterpoint_socket::Keepalive;
+use musterpoint_socket::internal::set_keepalive;
 use tokio::net::TcpStream;
 
 /// Keepalive probes are at least a second apart, and two must fit so that one may be lost.
@@ -12,14 +13,16 @@ const MIN_USER_TIMEOUT: Duration = Duration::from_millis(2500);
 /// Makes the kernel end this connection within `silence` of the other host's last packet, or
 /// within 6 s if that is longer.
 pub(crate) fn watch_host(stream: &TcpStream, silence: Duration) -> io::Result<()> {
-    let (socket, timers) = (SockRef::from(stream), Timers::for_silence(silence));
-    let keepalive = TcpKeepalive::new().with_time(timers.idle).with_interval(timers.interval);
-    socket.set_tcp_keepalive(&keepalive.with_retries(timers.probes()))?;
+    let timers = Timers::for_silence(silence);
+    set_keepalive(stream, Keepalive::new(timers.idle, timers.interval, timers.probes()))?;
     #[cfg(target_os = "linux")]
     {
-        socket.set_tcp_user_timeout(Some(timers.user_timeout))?;
+        use musterpoint_socket::internal::skip_if_lacking;
+
+        let socket = socket2::SockRef::from(stream);
+        skip_if_lacking(socket.set_tcp_user_timeout(Some(timers.user_timeout)))?;
         // More retransmissions then fit into that time, so heavy loss is not taken for silence.
-        socket.set_tcp_thin_linear_timeouts(true)?;
+        skip_if_lacking(socket.set_tcp_thin_linear_timeouts(true))?;
     }
     Ok(())
 }

@@ -36,7 +36,7 @@ pub use authority::{Authority, Identity};
 pub use group::{group, group_with};
 use musterpoint_socket::{EndpointError, EndpointList, ToEndpoint};
 pub use port::{ReservedPort, pair};
-pub use proxy::Proxy;
+pub use proxy::{Direction, Proxy};
 pub use silent::SilentPeer;
 
 macro_rules! to_endpoint {

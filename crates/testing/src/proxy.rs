@@ -1,3 +1,4 @@
+mod direction;
 mod relay;
 
 use std::io;
@@ -7,21 +8,24 @@ use std::time::Duration;
 
 use musterpoint_acceptor::Server;
 use musterpoint_util::lock;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use self::relay::{Conditions, relay};
+pub use self::direction::Direction;
+use self::relay::relay;
 use crate::ReservedPort;
 
 /// A TCP proxy that can cut, freeze, delay and split the traffic to one server.
 ///
-/// Each setting applies at once, to both directions of every connection, open or yet to come. A
-/// client whose server refuses is accepted and then reset. Dropping the proxy cuts it.
+/// Each setting applies at once, to every connection, open or yet to come. Those of the proxy itself
+/// apply to both directions. A client whose server refuses is accepted and then reset. Dropping the
+/// proxy cuts it.
 #[derive(Debug)]
 pub struct Proxy {
     port: ReservedPort,
     upstream: SocketAddr,
-    conditions: watch::Sender<Conditions>,
+    to_server: Direction,
+    to_client: Direction,
     /// `None` while it is cut.
     serving: Mutex<Option<Serving>>,
 }
@@ -40,8 +44,9 @@ impl Proxy {
     ///
     /// Outside a tokio runtime.
     pub fn start(upstream: SocketAddr) -> Self {
-        let (port, conditions, serving) = Default::default();
-        let proxy = Self { port, upstream, conditions, serving };
+        let ((port, serving), [to_server, to_client]) =
+            (Default::default(), [(); 2].map(|()| Direction::new()));
+        let proxy = Self { port, upstream, to_server, to_client, serving };
         proxy.restore();
         proxy
     }
@@ -49,6 +54,16 @@ impl Proxy {
     /// The address for clients to connect to.
     pub fn addr(&self) -> SocketAddr {
         self.port.addr()
+    }
+
+    /// For faults in what clients send.
+    pub fn to_server(&self) -> &Direction {
+        &self.to_server
+    }
+
+    /// For faults in what the server sends.
+    pub fn to_client(&self) -> &Direction {
+        &self.to_client
     }
 
     /// Resets every connection at both ends, and refuses new ones until [`restore`](Self::restore).
@@ -73,38 +88,44 @@ impl Proxy {
     /// Holds back every byte and every close until [`restore`](Self::restore). Nothing is lost, and
     /// new connections are accepted and held too.
     pub fn freeze(&self) {
-        self.conditions.send_modify(|conditions| conditions.is_frozen = true);
+        self.both().for_each(Direction::freeze);
     }
 
     /// Passes each byte on this long after it came. A round trip takes twice as long.
     pub fn delay(&self, one_way: Duration) {
-        self.conditions.send_modify(|conditions| conditions.delay = one_way);
+        self.both().for_each(|direction| direction.delay(one_way));
     }
 
     /// Writes at most this many bytes (at least 1) at a time, and lets other tasks run in between.
     pub fn split(&self, max_len: usize) {
-        self.conditions.send_modify(|conditions| conditions.max_write = Some(max_len.max(1)));
+        self.both().for_each(|direction| direction.split(max_len));
     }
 
-    /// Ends a cut, a freeze, a delay and splitting.
+    /// Ends a cut, and every fault of either direction.
     ///
     /// # Panics
     ///
     /// Outside a tokio runtime.
     pub fn restore(&self) {
-        self.conditions.send_replace(Conditions::default());
+        self.both().for_each(Direction::restore);
         lock(&self.serving).get_or_insert_with(|| {
             let (open, closed) = oneshot::channel();
-            let (upstream, conditions) = (self.upstream, self.conditions.clone());
+            let upstream = self.upstream;
+            let conditions = [&self.to_server, &self.to_client].map(Direction::subscribe);
             let serving = Server::new(self.port.listen())
                 .shutdown_on(closed)
+                .make_way_after(Duration::MAX)
                 .drain_timeout(Duration::ZERO)
                 .serve(move |client, _| {
-                    let relaying = relay(client, upstream, conditions.subscribe());
+                    let relaying = relay(client, upstream, conditions.clone());
                     // The two ends learn of a failure, and it is no fault of the proxy's to log.
                     async { relaying.await.or(Ok(())) }
                 });
             Serving { open, task: tokio::spawn(serving) }
         });
+    }
+
+    fn both(&self) -> impl Iterator<Item = &Direction> {
+        [&self.to_server, &self.to_client].into_iter()
     }
 }

@@ -29,7 +29,8 @@ impl Security {
         Self(None)
     }
 
-    /// Mutual TLS from three PEM files, which are read now. It needs the `tls` feature.
+    /// Mutual TLS from three PEM files, which are read now, and again when they change. It needs
+    /// the `tls` feature.
     ///
     /// `cert` and `key` may be one file. The certificate serves as a client's and as a server's, so
     /// it needs both extended key usages or none.

@@ -7,7 +7,7 @@ use tokio::net::TcpStream;
 
 use crate::tls::{self, TlsStream};
 
-/// A TCP connection, perhaps inside TLS.
+/// A connection, perhaps inside TLS.
 ///
 /// A TLS stream that ends without `close_notify` may have been cut, so that read fails with
 /// `UnexpectedEof`. Call `shutdown` to end one cleanly.
@@ -23,26 +23,33 @@ use crate::tls::{self, TlsStream};
 /// # }
 /// ```
 #[derive(Debug)]
-pub struct Stream(pub(crate) Inner);
+pub struct Stream<S = TcpStream>(pub(crate) Inner<S>);
 
 #[derive(Debug)]
-pub(crate) enum Inner {
-    Plain(TcpStream),
-    Tls(Box<TlsStream>),
+pub(crate) enum Inner<S> {
+    Plain(S),
+    Tls(Box<TlsStream<S>>),
 }
 
 impl Stream {
     /// The socket, for its addresses and options.
     pub fn tcp(&self) -> &TcpStream {
+        self.get_ref()
+    }
+}
+
+impl<S> Stream<S> {
+    /// The stream underneath.
+    pub fn get_ref(&self) -> &S {
         match &self.0 {
             Inner::Plain(stream) => stream,
-            Inner::Tls(stream) => tls::tcp(stream),
+            Inner::Tls(stream) => tls::socket(&**stream),
         }
     }
 }
 
 #[cfg(feature = "tls")]
-impl Stream {
+impl<S> Stream<S> {
     /// The certificates that the peer has shown, its own first. There are none without TLS.
     pub fn peer_certificates(&self) -> &[rustls::pki_types::CertificateDer<'static>] {
         self.tls().and_then(|tls| tls.peer_certificates()).unwrap_or_default()
@@ -67,7 +74,7 @@ macro_rules! either {
     };
 }
 
-impl AsyncRead for Stream {
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Stream<S> {
     #[inline]
     fn poll_read(
         self: Pin<&mut Self>,
@@ -78,7 +85,7 @@ impl AsyncRead for Stream {
     }
 }
 
-impl AsyncWrite for Stream {
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Stream<S> {
     #[inline]
     fn poll_write(
         self: Pin<&mut Self>,

@@ -4,9 +4,10 @@ use std::io;
 use std::path::Path;
 
 use tokio::net::TcpStream;
-pub(crate) use tokio::net::TcpStream as TlsStream;
 
 use crate::{Error, ErrorKind};
+
+pub(crate) type TlsStream<S = TcpStream> = S;
 
 #[derive(Clone)]
 pub(crate) enum Tls {}
@@ -28,7 +29,7 @@ impl Tls {
     }
 }
 
-pub(crate) fn tcp(stream: &TlsStream) -> &TcpStream {
+pub(crate) fn socket<S>(stream: &TlsStream<S>) -> &S {
     stream
 }
 

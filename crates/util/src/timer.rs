@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::expiry;
 
-type Expiry = Pin<Box<dyn Future<Output = ()> + Send>>;
+type Expiry = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
 
 /// Follows the next timeout of a state machine, with the patience of [`expiry`].
 #[derive(Default)]
@@ -21,6 +21,15 @@ impl Timer {
         ready!(expiry.as_mut().poll(cx));
         self.0 = None;
         Poll::Ready(())
+    }
+
+    /// Like [`poll_at`](Self::poll_at), for a deadline that mostly moves later. It waits out the
+    /// earlier one first, which is cheaper than a new timer for each move.
+    pub fn poll_lazily_at(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
+        if let Some(earlier) = self.0.as_ref().map(|&(at, _)| at).filter(|&at| at < deadline) {
+            ready!(self.poll_at(cx, Some(earlier)));
+        }
+        self.poll_at(cx, Some(deadline))
     }
 }
 

@@ -10,14 +10,13 @@
 //! while a silent one holds up neither the other addresses nor the next look-up.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use musterpoint_socket::Endpoint;
 use musterpoint_util::after;
 
-use super::{Action, LAST_ATTEMPT_LEAD, Policy, Shared, StepId};
+use super::{Action, Address, LAST_ATTEMPT_LEAD, Policy, Shared, StepId};
 use crate::{Outcome, Pauses, Retry, Step};
 
 /// Bounds the report for a name whose addresses keep changing.
@@ -26,7 +25,7 @@ const MAX_OUTCOMES: usize = 64;
 #[derive(Debug, Clone, Copy)]
 struct Dial {
     id: StepId,
-    addr: SocketAddr,
+    addr: Address,
     since: Instant,
     /// Whether an earlier dial to this address was still unanswered.
     is_repeat: bool,
@@ -67,7 +66,7 @@ pub(super) struct Target {
     has_retryable_failure: bool,
     /// How many addresses the last look-up found.
     found: usize,
-    untried: Vec<SocketAddr>,
+    untried: Vec<Address>,
     /// Oldest first, as are the greetings.
     dials: Vec<Dial>,
     greetings: Vec<Greeting>,
@@ -104,7 +103,7 @@ impl Target {
         expiries.chain(phase_ends).min().map(Action::WaitUntil)
     }
 
-    pub(super) fn resolved(&mut self, found: io::Result<Vec<SocketAddr>>) {
+    pub(super) fn resolved(&mut self, found: io::Result<Vec<Address>>) {
         self.phase = Phase::Racing { newest: None };
         match found {
             Ok(addrs) => {
@@ -251,7 +250,7 @@ impl Target {
             false => !dial.is_repeat,
         };
         let stagger_ends = newest.filter(holds_back).map(|dial| after(dial.since, policy.stagger));
-        let due = |addr: Option<&SocketAddr>| {
+        let due = |addr: Option<&Address>| {
             let greetings = self.greetings.iter().map(|greeting| {
                 let is_other_family =
                     addr.is_some_and(|addr| addr.is_ipv4() != greeting.dial.addr.is_ipv4());
@@ -283,7 +282,7 @@ impl Target {
     ///
     /// The kernel resends a SYN ever more rarely, so a fresh dial notices a recovery sooner. The
     /// oldest is kept for the sake of slow links, and the one after it is replaced.
-    fn admit_dial(&mut self, addr: SocketAddr, stagger: Duration, now: Instant) -> bool {
+    fn admit_dial(&mut self, addr: Address, stagger: Duration, now: Instant) -> bool {
         let mut unanswered = self.dials.iter().filter(|dial| dial.addr == addr).copied();
         let (Some(oldest), second) = (unanswered.next(), unanswered.next()) else { return true };
         if now - second.unwrap_or(oldest).since < stagger {
@@ -295,7 +294,7 @@ impl Target {
         true
     }
 
-    fn dial(&mut self, id: StepId, addr: SocketAddr, now: Instant) -> Action {
+    fn dial(&mut self, id: StepId, addr: Address, now: Instant) -> Action {
         let is_repeat = self.dials.iter().any(|dial| dial.addr == addr);
         let dial = Dial { id, addr, since: now, is_repeat };
         self.dials.push(dial);
@@ -334,7 +333,7 @@ impl Target {
         lookup.into_iter().chain(greetings).chain(dials)
     }
 
-    fn outcome(&self, addr: Option<SocketAddr>, step: Step, error: io::Error) -> Outcome {
+    fn outcome(&self, addr: Option<Address>, step: Step, error: io::Error) -> Outcome {
         Outcome { endpoint: self.endpoint.clone(), addr, step, error: Arc::new(error) }
     }
 
@@ -346,7 +345,7 @@ impl Target {
 
 struct Pending {
     id: StepId,
-    addr: Option<SocketAddr>,
+    addr: Option<Address>,
     step: Step,
     since: Instant,
 }

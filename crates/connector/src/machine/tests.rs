@@ -81,7 +81,7 @@ fn machine(policy: Policy, start: Instant) -> Machine {
 /// Answers the look-up that is due at `now` with `addr`, and gives the dial that follows.
 fn attempt(machine: &mut Machine, now: Instant, addr: SocketAddr) -> StepId {
     let Action::Resolve(id, _) = machine.next_action(now) else { panic!("{machine:?}") };
-    machine.resolved(id, Ok(vec![addr]));
+    machine.resolved(id, Ok(vec![Address::Tcp(addr)]));
     let Action::Dial(id, _) = machine.next_action(now) else { panic!("{machine:?}") };
     assert!(matches!(machine.next_action(now), Action::WaitUntil(_)));
     id

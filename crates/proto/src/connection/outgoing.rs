@@ -19,13 +19,17 @@ pub(crate) enum Outgoing {
     Piece(Piece),
     /// Values as they were when the request ran, each as a field.
     Values(Box<Values>),
-    /// The keys of a listing, each as a field.
-    Keys(Listing),
+    /// The number of a listing's keys, and then each as a field.
+    Keys(Box<Keys>),
 }
 
 impl Outgoing {
     pub(crate) fn values(pins: Vec<Pin>) -> Self {
         Self::Values(Box::new(Values { pins: pins.into_iter(), chunks_sent: None }))
+    }
+
+    pub(crate) fn keys(listing: Listing) -> Self {
+        Self::Keys(Box::new(Keys { listing, counted: Some(0) }))
     }
 
     /// Adds to `out` until it is full or the budget is spent, and gives back what is left.
@@ -46,17 +50,11 @@ impl Outgoing {
             Self::Values(ref mut values) => {
                 return (!values.produce(keyspace, out, budget)).then_some(self);
             }
-            Self::Keys(mut listing) => {
-                while !out.is_full()
-                    && let Some(key) = keyspace.next_key(&mut listing, budget)
-                {
-                    budget.spend_on_bytes(key.len());
-                    out.put_field(key);
+            Self::Keys(mut keys) => {
+                if !keys.produce(keyspace, out, budget) {
+                    return Some(Self::Keys(keys));
                 }
-                if !listing.is_finished() {
-                    return Some(Self::Keys(listing));
-                }
-                keyspace.end_listing(listing);
+                keyspace.end_listing(keys.listing);
             }
         }
         None
@@ -67,8 +65,38 @@ impl Outgoing {
         match self {
             Self::Raw(_) | Self::Field(..) | Self::Piece(_) => {}
             Self::Values(values) => keyspace.abandon(values.pins),
-            Self::Keys(listing) => keyspace.end_listing(listing),
+            Self::Keys(keys) => keyspace.end_listing(keys.listing),
         }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Keys {
+    listing: Listing,
+    /// How many have been counted, until their number is out.
+    counted: Option<usize>,
+}
+
+impl Keys {
+    /// Gives whether all have been produced.
+    fn produce(&mut self, keyspace: &Keyspace, out: &mut Output, budget: &mut Budget) -> bool {
+        if let Some(counted) = &mut self.counted {
+            let known = self.listing.known_len();
+            let count = |_: &[u8]| {
+                *counted += 1;
+                true
+            };
+            if known.is_none() && !keyspace.continue_listing(&mut self.listing, budget, count) {
+                return false;
+            }
+            out.put_len(known.unwrap_or(*counted));
+            self.listing.rewind();
+            self.counted = None;
+        }
+        keyspace.continue_listing(&mut self.listing, budget, |key| {
+            out.put_field(key);
+            !out.is_full()
+        })
     }
 }
 

@@ -66,8 +66,9 @@ impl Output {
         self.copied.len() >= FULL || !self.shared.is_empty()
     }
 
+    /// The bytes that are copied, to append to. No shared ones may be pending.
     #[inline]
-    pub(crate) fn raw(&mut self) -> &mut Vec<u8> {
+    pub fn raw(&mut self) -> &mut Vec<u8> {
         debug_assert!(self.shared.is_empty());
         &mut self.copied
     }

@@ -2,6 +2,7 @@
 
 mod integer;
 mod listing;
+mod order;
 mod queues;
 mod records;
 
@@ -11,6 +12,7 @@ use bytes::Bytes;
 
 pub(crate) use self::listing::Listing;
 use self::listing::Listings;
+use self::order::Order;
 use self::records::{CHUNK_COST, Chunks, ENTRY_COST, NEVER, NewValue, Records};
 pub(crate) use self::records::{MAX_INLINE, Value};
 use crate::memory::arena::{Arena, BlockId};
@@ -90,6 +92,7 @@ pub(crate) struct Keyspace {
     values: Index,
     queues: Index,
     listings: Listings,
+    order: Order,
     /// The pins of replies whose clients have gone, to be released a few at a time.
     abandoned: Vec<std::vec::IntoIter<Pin>>,
     /// Rises whenever a value may have changed.
@@ -103,6 +106,7 @@ impl Keyspace {
             values: Index::default(),
             queues: Index::default(),
             listings: Listings::default(),
+            order: Order::default(),
             abandoned: Vec::new(),
             version: 0,
         }
@@ -190,19 +194,22 @@ impl Keyspace {
 
     #[inline]
     pub(crate) fn needs_clean_up(&self) -> bool {
-        !self.abandoned.is_empty() || self.listings.first_unneeded().is_some()
+        !self.abandoned.is_empty()
+            || self.listings.first_unneeded().is_some()
+            || self.order.is_building()
     }
 
-    /// Drops the records that only finished or abandoned replies kept.
+    /// Drops the records that only finished or abandoned replies kept, and builds the order.
     pub(crate) fn clean_up(&mut self, budget: &mut Budget) {
         while self.needs_clean_up() && !budget.is_spent() {
             budget.spend(PER_KEY);
             if let Some(id) = self.listings.pop_unneeded() {
+                self.order.remove(&self.records, id, budget);
                 self.records.release(id);
             } else if let Some(pin) = self.abandoned.last_mut().and_then(Iterator::next) {
                 self.unpin(pin);
-            } else {
-                self.abandoned.pop();
+            } else if self.abandoned.pop().is_none() {
+                self.order.build(&self.records, budget);
             }
         }
     }
@@ -339,12 +346,14 @@ impl Keyspace {
         }
         let id = self.records.insert(key, value, [self.version, NEVER]);
         self.values.insert(hash, id.0, budget);
+        self.order.insert(&self.records, id, budget);
     }
 
     fn remove(&mut self, hash: KeyHash, id: BlockId, budget: &mut Budget) {
         self.values.remove(hash, id.0, budget);
         let header = self.records.update(id, |header| header.died = self.version);
         if !self.listings.keep(id, header.born, header.died) {
+            self.order.remove(&self.records, id, budget);
             self.records.release(id);
         } else if !header.is_shared() {
             // A listing needs only the key.

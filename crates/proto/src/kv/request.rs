@@ -35,6 +35,7 @@ pub enum Request<'a> {
     Job { call: &'a [u8] },
     Heartbeat { millis: u64 },
     Relay { call: &'a [u8] },
+    ListPrefix { prefix: &'a [u8] },
 }
 
 /// The keys of a request, or its keys and values in turn.
@@ -125,6 +126,7 @@ impl Decoder {
             op::RELAY => {
                 Request::Relay { call: at.field("relay message length", MAX_RELAY_CALL_LEN)? }
             }
+            op::LIST_PREFIX => Request::ListPrefix { prefix: at.key()? },
             other => return Err(ProtocolViolation::Opcode(other).into()),
         };
         Ok((request, at.position))

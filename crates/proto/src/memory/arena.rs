@@ -95,6 +95,11 @@ impl Arena {
         &mut bytes[body]
     }
 
+    /// Every id is below this.
+    pub(crate) fn id_count(&self) -> usize {
+        self.slots.len()
+    }
+
     /// Whether a block has this id now.
     pub(crate) fn contains(&self, id: BlockId) -> bool {
         self.slots.get(id.0 as usize).is_some_and(|slot| slot.segment != NONE)

@@ -112,8 +112,11 @@ impl Store {
             Request::Check { keys } => self.run_list(Operation::Check, keys, ex),
             Request::NumKeys => ex.out.put_len(self.keyspace.len()),
             Request::ListKeys => {
-                ex.out.put_len(self.keyspace.len());
-                self.connections.send(id, Outgoing::Keys(self.keyspace.begin_listing()));
+                self.connections.send(id, Outgoing::keys(self.keyspace.begin_listing(&[])))
+            }
+            Request::ListPrefix { prefix } => {
+                require_hello(op::LIST_PREFIX)?;
+                self.connections.send(id, Outgoing::keys(self.keyspace.begin_listing(prefix)));
             }
 
             Request::Wait { keys, tag } => {

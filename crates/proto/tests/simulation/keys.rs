@@ -244,6 +244,7 @@ impl History {
             16 => Op::Push(key, self.random_value(dice)),
             17 => Op::Pop(key),
             18 => Op::QueueLen(key),
+            19 if speaks == Native => Op::ListPrefix(key[..dice.below(key.len() + 1)].into()),
             19 => Op::ListKeys,
             _ => Op::Barrier(key, dice.below(4) as i64, tag),
         }

@@ -135,6 +135,53 @@ fn unread_listings_take_no_memory_and_show_their_own_moment() {
     assert!(network.totals().memory_bytes < 200 && network.longest_step < MAX_STEP);
 }
 
+fn listing_of(keys: &[Vec<u8>], prefix: &[u8]) -> Vec<u8> {
+    let mut wanted = Vec::from_iter(keys.iter().filter(|key| key.starts_with(prefix)));
+    wanted.sort();
+    [int(wanted.len())].into_iter().chain(wanted.iter().map(|key| field(key))).flatten().collect()
+}
+
+#[test]
+fn listing_a_prefix_costs_as_much_as_its_answer_while_keys_come_and_go() {
+    let (mut network, mut random) = (network(1 << 30), fastrand::Rng::with_seed(1));
+    let mut keys = Vec::from_iter((0..30_000).map(|n| format!("{n:05}").into_bytes()));
+    random.shuffle(&mut keys);
+    let (peer, (early, late)) = (network.connect(Native), keys.split_at(20_000));
+    network.ask(peer, &set_all(early, b"v"));
+    assert_eq!(network.ask(peer, &Op::ListPrefix(b"none".into()).encode()), int(0));
+    network.finish_background();
+    network.ask(peer, &[set_all(late, b"v"), each(&keys[..15_000], Op::Delete)].concat());
+
+    for prefix in ["0000", "1234", "29999", "3", "/"].map(str::as_bytes) {
+        let before = network.total_work;
+        let reply = network.ask(peer, &Op::ListPrefix(prefix.into()).encode());
+        assert_eq!(reply, listing_of(&keys[15_000..], prefix));
+        assert!(network.total_work - before < 10_000, "{}", network.total_work - before);
+    }
+    assert!(network.longest_step < MAX_STEP);
+}
+
+#[test]
+fn an_unread_listing_of_a_prefix_shows_its_own_moment() {
+    let (mut network, keys) =
+        (network(1 << 30), Vec::from_iter((0..30_000).map(|n| format!("k{n}").into_bytes())));
+    let [owner, lister] = [PyTorch, Native].map(|speaks| network.connect(speaks));
+    network.ask(lister, &Op::ListPrefix(b"k".into()).encode());
+    network.finish_background();
+    network.ask(owner, &set_all(&keys, b"v"));
+    network.peers[lister].is_deaf = true;
+    network.ask(lister, &Op::ListPrefix(b"k".into()).encode());
+
+    let newcomers = Vec::from_iter(keys.iter().step_by(2).map(|key| [key, &b"0"[..]].concat()));
+    network.ask(owner, &[each(&keys, Op::Delete), set_all(&newcomers, b"v")].concat());
+    network.peers[lister].is_deaf = false;
+    assert!(network.ask(lister, &[]) == listing_of(&keys, b"k"));
+    network.finish_background();
+    assert!(
+        network.ask(lister, &Op::ListPrefix(b"k".into()).encode()) == listing_of(&newcomers, b"k")
+    );
+}
+
 #[test]
 fn crowds_of_waits_are_released_and_cancelled_a_budget_at_a_time() {
     let mut network = network(1 << 30);

@@ -24,6 +24,7 @@ pub(crate) enum Op {
     Pop(Key),
     QueueLen(Key),
     ListKeys,
+    ListPrefix(Key),
     Barrier(Key, i64, Option<u16>),
     CancelTag(u16),
 }
@@ -61,6 +62,7 @@ impl Op {
             Self::Pop(key) => (15, vec![field(key)]),
             Self::QueueLen(key) => (16, vec![field(key)]),
             Self::ListKeys => (17, vec![]),
+            Self::ListPrefix(prefix) => (137, vec![field(prefix)]),
             Self::Barrier(key, size, _) => (18, vec![field(key), size.to_le_bytes().into()]),
             Self::CancelTag(tag) => (132, vec![tag.to_le_bytes().into()]),
         };
@@ -155,6 +157,11 @@ impl Model {
             Op::ListKeys => {
                 let keys = Reply::Keys(self.values.keys().cloned().collect());
                 self.replies.entry(client).or_default().push_back(keys);
+                Some(vec![])
+            }
+            Op::ListPrefix(prefix) => {
+                let keys = self.values.keys().filter(|key| key.starts_with(&prefix)).cloned();
+                self.replies.entry(client).or_default().push_back(Reply::Keys(keys.collect()));
                 Some(vec![])
             }
             Op::Wait(keys, tag) => {

@@ -4,7 +4,6 @@ use std::io;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use musterpoint_framing::Framed;
 use musterpoint_handshake::{Listener, Request};
 use musterpoint_proto::token::Proof;
 use musterpoint_store::internal::nonce;
@@ -13,8 +12,8 @@ use musterpoint_util::timeout;
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 
-use super::Link;
 use super::credentials::Credentials;
+use super::{Link, link};
 
 /// As long as the listener waits for a request by default.
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,7 +33,7 @@ pub(super) async fn admit_members(
                     && let Ok(Ok(Some(stream))) =
                         timeout(CONFIRMATION_TIMEOUT, accept(request, &credentials)).await
                 {
-                    slot.send((rank, Framed::new(stream)));
+                    slot.send((rank, link(stream)));
                 }
             }
         };

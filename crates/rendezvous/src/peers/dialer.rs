@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 
 use futures::future;
 use musterpoint_connector::{Connector, Endpoint};
-use musterpoint_framing::Framed;
 use musterpoint_handshake as handshake;
 use musterpoint_proto::group::Gathered;
 use musterpoint_store::internal::nonce;
@@ -48,6 +47,6 @@ impl Dialer {
             .write_all(&self.credentials.confirmation(&request, &reply).ok_or_else(stranger)?)
             .await?;
         stream.flush().await?;
-        Ok(Framed::new(stream))
+        Ok(super::link(stream))
     }
 }

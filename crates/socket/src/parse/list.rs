@@ -15,7 +15,7 @@ pub(crate) fn list(input: &str) -> Result<EndpointList, EndpointError> {
 }
 
 /// Quotes need not pair up, since `"a:1,b:2"` and `"a:1","b:2"` begin and end alike.
-fn trim(text: &str) -> &str {
+pub(super) fn trim(text: &str) -> &str {
     text.trim_matches(|c| {
         is_padding(c) || QUOTES.iter().any(|&(open, close)| c == open || c == close)
     })
@@ -48,8 +48,12 @@ fn entries(text: &str) -> impl Iterator<Item = &str> {
     text.split(is_separator).map(trim).flat_map(words).map(trim).filter(|entry| !entry.is_empty())
 }
 
-/// Spaces separate the entries of `a:1 b:2`, while `a : 1` is one entry.
 fn words(text: &str) -> impl Iterator<Item = &str> {
-    let is_list = text.split_whitespace().all(|word| word.contains(':'));
+    let is_list = is_list_of_words(text);
     text.split(move |c: char| is_list && c.is_whitespace())
+}
+
+/// Spaces separate the entries of `a:1 b:2`, while `a : 1` and `unix:/a b` are one entry each.
+pub(super) fn is_list_of_words(text: &str) -> bool {
+    text.contains(char::is_whitespace) && text.split_whitespace().all(|word| word.contains(':'))
 }

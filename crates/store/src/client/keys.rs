@@ -124,13 +124,37 @@ impl Client {
     ///
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on a PyTorch server older than 2.10.
     pub async fn list_keys(&self) -> Result<Vec<Bytes>, Error> {
+        self.list_keys_with_prefix([]).await
+    }
+
+    /// Like [`list_keys`](Self::list_keys), for those that begin with `prefix`, which stays on them.
+    ///
+    /// On our server, the cost follows the answer, apart from a short time after its first such
+    /// listing. PyTorch's sends every key.
+    ///
+    /// # Errors
+    ///
+    /// As for [`list_keys`](Self::list_keys).
+    pub async fn list_keys_with_prefix(
+        &self,
+        prefix: impl AsRef<[u8]>,
+    ) -> Result<Vec<Bytes>, Error> {
+        let prefix = prefix.as_ref();
+        // Every key begins with a slash, and listing them all needs no order at the server.
+        let is_selective = self.shared.dialect.is_native && self.prefix.len() + prefix.len() > 1;
         let listing = async {
             self.require(Feature::ListKeys).await?;
-            self.call(vec![op::LIST_KEYS], Shape::values(Values::Counted)).await
+            let request = if is_selective {
+                self.keyed(op::LIST_PREFIX, prefix, &[])?
+            } else {
+                vec![op::LIST_KEYS]
+            };
+            self.call(request, Shape::values(Values::Counted)).await
         };
         let reply = self.timed(listing).await?;
         let ours = Fields(&reply[8..]).filter_map(|key| key.strip_prefix(&self.prefix[..]));
-        let mut keys: Vec<_> = ours.map(|key| reply.slice_ref(key)).collect();
+        let wanted = ours.filter(|key| key.starts_with(prefix));
+        let mut keys: Vec<_> = wanted.map(|key| reply.slice_ref(key)).collect();
         keys.sort_unstable();
         Ok(keys)
     }

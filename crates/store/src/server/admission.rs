@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use musterpoint_acceptor::limit_reached_by;
 use musterpoint_proto::greeting::{OpenFileLimit, Opening};
 use musterpoint_transport::{Security, Stream};
 use musterpoint_util::timeout;
@@ -16,6 +17,8 @@ use super::owner::{Access, OwnerCheck};
 use super::shared::Shared;
 use crate::origin::Origin;
 
+/// The store accepts on half of them, and leaves the rest to the process, as for its HTTP port.
+pub(super) const RESERVED_DESCRIPTORS: u64 = 16;
 /// The last descriptors are few, so a connection that has one must not hold it idle for long.
 const GREETING_TIMEOUT_AT_LIMIT: Duration = Duration::from_millis(300);
 
@@ -33,6 +36,8 @@ pub(super) struct Admitted {
     pub(super) stream: Stream,
     /// The bytes that came with the greeting, which saves them a read of their own.
     pub(super) input: Vec<u8>,
+    /// What the greeting has yet to send.
+    pub(super) reply: Vec<u8>,
     pub(super) access: Access,
     pub(super) file_limit: Option<OpenFileLimit>,
 }
@@ -53,13 +58,13 @@ pub(super) async fn greet(
         .filter(|&(_, origin)| origin != Origin::Owner);
     let admitting = async {
         let (mut stream, mut input) = validate(policy.security.accept(stream)).await?;
-        let access = match stranger {
-            None => Access::Full,
+        let (access, reply) = match stranger {
+            None => (Access::Full, Vec::new()),
             Some((check, origin)) => {
                 Box::pin(check.challenge(&mut stream, origin, &mut input)).await?
             }
         };
-        Ok(Admitted { stream, input, access, file_limit })
+        Ok(Admitted { stream, input, reply, access, file_limit })
     };
     let Some(limit) = file_limit else { return admitting.await };
     shared.lock().store.note_file_limit(limit);
@@ -91,30 +96,6 @@ async fn validate(
 ///
 /// Those are kept for `status` and health checks. Clients that get one are turned away and try
 /// again, since they would otherwise fill the accept queue ahead of whoever asks what is wrong.
-#[cfg(unix)]
 fn file_limit_reached_by(stream: &TcpStream) -> Option<OpenFileLimit> {
-    use std::cell::Cell;
-    use std::os::fd::AsRawFd;
-    use std::time::Instant;
-
-    use nix::sys::resource::{Resource, getrlimit};
-
-    const MAX_RESERVED: u64 = 16;
-    /// `prlimit` can change the limit at any time, but asking for each connection slows a join.
-    const REREAD_AFTER: Duration = Duration::from_millis(10);
-    thread_local!(static LAST_READ: Cell<Option<(Instant, u64)>> = const { Cell::new(None) });
-
-    let (_, limit) =
-        LAST_READ.get().filter(|(at, _)| at.elapsed() < REREAD_AFTER).or_else(|| {
-            LAST_READ.set(Some((Instant::now(), getrlimit(Resource::RLIMIT_NOFILE).ok()?.0 as _)));
-            LAST_READ.get()
-        })?;
-    // The system always hands out the lowest free number, so all below this one are in use.
-    let in_use = u64::try_from(stream.as_raw_fd()).ok()?;
-    (in_use >= limit - MAX_RESERVED.min(limit / 8)).then_some(OpenFileLimit(limit))
-}
-
-#[cfg(not(unix))]
-fn file_limit_reached_by(_: &TcpStream) -> Option<OpenFileLimit> {
-    None
+    limit_reached_by(stream.into(), |limit| RESERVED_DESCRIPTORS.min(limit / 8)).map(OpenFileLimit)
 }

@@ -6,7 +6,7 @@ use musterpoint_proto::server::Config;
 use musterpoint_proto::wire::DISCOVERY_KEY;
 use tokio::sync::oneshot;
 
-use super::admission::AccessPolicy;
+use super::admission::{AccessPolicy, RESERVED_DESCRIPTORS};
 use super::allow_list::AllowList;
 use super::owner::OwnerCheck;
 use super::shared::Shared;
@@ -145,6 +145,9 @@ impl ServerBuilder {
         let (running, stop) = oneshot::channel();
         let server = musterpoint_acceptor::Server::new(acceptor)
             .greeting_timeout(self.greeting_timeout)
+            .spare_descriptors(RESERVED_DESCRIPTORS as usize / 2)
+            // PyTorch's client may be silent for long at first, and fails if it is closed then.
+            .make_way_after(Duration::MAX)
             // Clients stay for as long as their job runs, so there is nothing to drain.
             .drain_timeout(Duration::ZERO);
         tasks::spawn(server, Arc::clone(&shared), stop);

@@ -41,7 +41,7 @@ const MAX_BULK_READ: usize = 256 << 10;
 const LIFETIME_AT_LIMIT: Duration = Duration::from_secs(5);
 
 pub(super) fn serve(
-    Admitted { stream, input, access, file_limit }: Admitted,
+    Admitted { stream, input, reply, access, file_limit }: Admitted,
     peer: SocketAddr,
     shared: Arc<Shared>,
 ) -> impl Future<Output = io::Result<()>> {
@@ -49,13 +49,15 @@ pub(super) fn serve(
     if access == Access::PyTorchOnly {
         shared.lock().store.restrict(id);
     }
-    let own = Buffers { input: RecvBuffer::from_vec(input), output: Output::default() };
+    let mut own = Buffers { input: RecvBuffer::from_vec(input), output: Output::default() };
+    *own.output.raw() = reply;
     let mut connection = Connection {
         stream,
         shared,
         id,
         own: Some(Box::new(own)),
         last_stop: Stop::Again,
+        is_new: true,
         has_handle: false,
         is_check_due: false,
         fell_silent: false,
@@ -78,6 +80,7 @@ struct Connection {
     /// An unfinished request and unread replies, if it has either.
     own: Option<Box<Buffers>>,
     last_stop: Stop,
+    is_new: bool,
     has_handle: bool,
     /// Whether it is to look for a [`dead_host`].
     is_check_due: bool,
@@ -154,6 +157,10 @@ impl Connection {
         lent: &mut Buffers,
         budget: &mut Budget,
     ) -> Poll<io::Result<End>> {
+        // The end of the greeting goes out in one packet with the first replies.
+        if let (true, Some(own)) = (std::mem::take(&mut self.is_new), &mut self.own) {
+            lent.output.raw().append(own.output.raw());
+        }
         let unsent = self.own.as_deref_mut().map_or(&mut lent.output, |own| &mut own.output);
         ready!(poll_write(&mut self.stream, cx, unsent, budget))?;
         if !unsent.is_empty() {

@@ -9,6 +9,8 @@ use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
+#[cfg(target_os = "linux")]
+use musterpoint_socket::internal::{skip_if_lacking, tcp_info};
 use tokio::net::TcpStream;
 
 use super::shared::{Shared, WAKE_BATCH};
@@ -32,7 +34,12 @@ pub(super) async fn schedule_checks(shared: &Shared) -> Infallible {
 /// It is an error if the other host has been silent for as long as keepalive would allow.
 #[cfg(target_os = "linux")]
 pub(super) fn is_acknowledged(stream: &TcpStream) -> io::Result<bool> {
-    let info = tcp_info(stream)?;
+    ask_kernel(stream).or_else(|error| skip_if_lacking(Err(error)).map(|()| true))
+}
+
+#[cfg(target_os = "linux")]
+fn ask_kernel(stream: &TcpStream) -> io::Result<bool> {
+    let info = tcp_info(std::os::fd::AsRawFd::as_raw_fd(stream))?;
     // A living host with a full buffer answers each window probe, which resets their count.
     if info.tcpi_unacked == 0 && info.tcpi_probes < 2 {
         return Ok(info.tcpi_backoff == 0 && info.tcpi_probes == 0);
@@ -54,28 +61,4 @@ pub(super) fn is_acknowledged(stream: &TcpStream) -> io::Result<bool> {
 #[cfg(not(target_os = "linux"))]
 pub(super) fn is_acknowledged(_: &TcpStream) -> io::Result<bool> {
     Ok(true)
-}
-
-#[cfg(target_os = "linux")]
-#[allow(unsafe_code, reason = "neither nix nor socket2 wraps TCP_INFO")]
-fn tcp_info(stream: &TcpStream) -> io::Result<nix::libc::tcp_info> {
-    use std::os::fd::AsRawFd;
-
-    use nix::libc;
-
-    let (fd, mut len) = (stream.as_raw_fd(), size_of::<libc::tcp_info>() as libc::socklen_t);
-    // SAFETY: the struct is plain integers, so zeroes are valid, and the kernel writes at most `len`
-    // bytes of it.
-    unsafe {
-        let mut info: libc::tcp_info = std::mem::zeroed();
-        let out = (&raw mut info).cast();
-        nix::errno::Errno::result(libc::getsockopt(
-            fd,
-            libc::SOL_TCP,
-            libc::TCP_INFO,
-            out,
-            &mut len,
-        ))?;
-        Ok(info)
-    }
 }

@@ -37,17 +37,17 @@ impl OwnerCheck {
     }
 
     /// Has a client that the kernel does not vouch for prove the token. `input` is what has
-    /// followed its VALIDATE, and is left with what follows the proof.
+    /// followed its VALIDATE, and is left with what follows the proof. Gives the unsent answer too.
     pub(super) async fn challenge(
         &self,
         stream: &mut Stream,
         origin: Origin,
         input: &mut Vec<u8>,
-    ) -> io::Result<Access> {
+    ) -> io::Result<(Access, Vec<u8>)> {
         let is_beside_member = self.members.as_ref().is_some_and(|all| lock(all).contains(&origin));
         // PyTorch 2.4 may say no more for a long time. Our client goes on in the same write.
         if is_beside_member && input.is_empty() {
-            return Ok(Access::PyTorchOnly);
+            return Ok((Access::PyTorchOnly, Vec::new()));
         }
         let mut challenge = Challenge::new(token::nonce()?);
         let result = match read_proof(stream, &mut challenge, input).await {
@@ -59,12 +59,13 @@ impl OwnerCheck {
             Ok(ChallengeStep::Read) => Err(refusal(origin, "has left without proving a token")),
             Err(error) => Err(error),
         };
-        let written = stream.write_all(&challenge.take_reply()).await;
+        let reply = challenge.take_reply();
         *input = challenge.into_unread();
         if result.is_err() {
+            _ = stream.write_all(&reply).await;
             close_lingering(stream, LINGER).await;
         }
-        result.and_then(|access| written.map(|()| access))
+        result.map(|access| (access, reply))
     }
 
     async fn verify(&self, challenge: &mut Challenge, origin: Origin) -> io::Result<Access> {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use musterpoint_socket::SocketOptions;
-use musterpoint_util::after;
+use musterpoint_util::{after, close_lingering};
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -13,15 +13,20 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
+use super::direction::Conditions;
+
 /// Together they bound what one direction holds, at 4 MiB. Beyond that the sender has to wait.
 const READ_LEN: usize = 16 << 10;
 const MAX_QUEUED_READS: usize = 256;
 
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Conditions {
-    pub(super) is_frozen: bool,
-    pub(super) delay: Duration,
-    pub(super) max_write: Option<usize>,
+/// How long the two ends get to notice a close, before what they still send resets it.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// Why a connection ends before both sides have closed it.
+enum Stop {
+    Failed(io::Error),
+    /// As many bytes as were allowed have been passed on.
+    AtLimit,
 }
 
 /// The result of a read, and its time. No bytes means the end of the stream.
@@ -30,7 +35,7 @@ type Read = (io::Result<Vec<u8>>, Instant);
 pub(super) fn relay(
     mut client: TcpStream,
     upstream: SocketAddr,
-    conditions: watch::Receiver<Conditions>,
+    [upwards, downwards]: [watch::Receiver<Conditions>; 2],
 ) -> impl Future<Output = io::Result<()>> {
     // Before the first poll, so that a cut resets even a connection whose task has yet to run.
     let armed = reset_on_drop(&client, true);
@@ -41,10 +46,19 @@ pub(super) fn relay(
         reset_on_drop(&server, true)?;
 
         let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-        tokio::try_join!(
-            one_way(from_client, to_server, conditions.clone()),
-            one_way(from_server, to_client, conditions),
-        )?;
+        match tokio::try_join!(
+            one_way(from_client, to_server, upwards),
+            one_way(from_server, to_client, downwards),
+        ) {
+            Ok(_) => {}
+            Err(Stop::Failed(error)) => return Err(error),
+            Err(Stop::AtLimit) => {
+                tokio::join!(
+                    close_lingering(&mut client, LINGER),
+                    close_lingering(&mut server, LINGER)
+                );
+            }
+        }
         reset_on_drop(&client, false).and(reset_on_drop(&server, false))
     }
 }
@@ -58,7 +72,7 @@ async fn one_way(
     mut from: ReadHalf<'_>,
     to: WriteHalf<'_>,
     conditions: watch::Receiver<Conditions>,
-) -> io::Result<()> {
+) -> Result<(), Stop> {
     let (queue, queued) = mpsc::channel(MAX_QUEUED_READS);
     let reading = async {
         loop {
@@ -80,22 +94,30 @@ async fn pass_on(
     mut queued: mpsc::Receiver<Read>,
     mut to: WriteHalf<'_>,
     mut conditions: watch::Receiver<Conditions>,
-) -> io::Result<()> {
+) -> Result<(), Stop> {
+    // The bytes that have been passed on since this generation of the conditions began.
+    let (mut counted_from, mut passed) = (0, 0);
     while let Some((read, arrived)) = queued.recv().await {
         wait_until_due(&mut conditions, arrived).await;
-        let bytes = read?;
+        let bytes = read.map_err(Stop::Failed)?;
         if bytes.is_empty() {
             break;
         }
         let mut rest = &bytes[..];
         while !rest.is_empty() {
-            let Conditions { max_write, .. } = wait_until_due(&mut conditions, arrived).await;
-            let piece = &rest[..max_write.unwrap_or(usize::MAX).min(rest.len())];
+            let Conditions { max_write, close_after, generation, .. } =
+                wait_until_due(&mut conditions, arrived).await;
+            if std::mem::replace(&mut counted_from, generation) != generation {
+                passed = 0;
+            }
+            let allowed = close_after.map_or(usize::MAX, |limit| limit - passed);
+            let piece = &rest[..max_write.unwrap_or(usize::MAX).min(rest.len()).min(allowed)];
             tokio::select! {
                 biased;
                 Ok(()) = conditions.changed() => {}
                 written = to.write(piece) => match written {
-                    Ok(len) => rest = &rest[len..],
+                    Ok(len) if len == allowed => return Err(Stop::AtLimit),
+                    Ok(len) => (rest, passed) = (&rest[len..], passed + len),
                     // The receiver has gone. What it sent before that must still get through.
                     Err(_) => return Ok(()),
                 },

@@ -72,11 +72,12 @@ pub(super) fn run(
             Action::WaitUntil(wake_at) => wake_at,
             Action::Resolve(id, endpoint) => {
                 run.attempts.push(run.elapsed);
-                machine.resolved(id, Ok(resolve(&endpoint)));
+                machine
+                    .resolved(id, Ok(resolve(&endpoint).into_iter().map(Address::Tcp).collect()));
                 continue;
             }
             Action::Dial(id, addr) => {
-                let host = usize::from(addr.port());
+                let host = usize::from(addr.tcp().unwrap().port());
                 let answer = hosts[host].answer_dial(run.elapsed);
                 answers.extend(answer.map(|(delay, answer)| (now + delay, id, host, answer)));
                 pending.push(id);

@@ -7,19 +7,39 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::Keyspace;
 use crate::memory::arena::BlockId;
-use crate::memory::budget::{Budget, PER_ENTRY};
+use crate::memory::budget::{Budget, PER_ENTRY, PER_KEY, for_bytes};
 
 /// An unfinished listing, which must be given back to [`Keyspace::end_listing`].
 #[derive(Debug)]
 pub(crate) struct Listing {
     version: u64,
-    next: BlockId,
-    remaining: usize,
+    prefix: Box<[u8]>,
+    /// How many keys the whole keyspace had.
+    total: usize,
+    cursor: Cursor,
+}
+
+/// The next record to look at.
+#[derive(Debug)]
+enum Cursor {
+    /// Goes through all of them, until it has met this many more keys.
+    ById { next: BlockId, remaining: usize },
+    /// Goes through those with the prefix. The key is a copy, since its record may be dropped.
+    InOrder { key: Vec<u8>, id: u32 },
 }
 
 impl Listing {
-    pub(crate) fn is_finished(&self) -> bool {
-        self.remaining == 0
+    /// How many keys it will give, if that is known without going through them.
+    pub(crate) fn known_len(&self) -> Option<usize> {
+        self.prefix.is_empty().then_some(self.total)
+    }
+
+    /// Starts again, to give the same keys once more.
+    pub(crate) fn rewind(&mut self) {
+        self.cursor = match self.cursor {
+            Cursor::ById { .. } => Cursor::ById { next: BlockId(0), remaining: self.total },
+            Cursor::InOrder { .. } => Cursor::InOrder { key: self.prefix.to_vec(), id: 0 },
+        };
     }
 }
 
@@ -59,24 +79,59 @@ impl Listings {
 }
 
 impl Keyspace {
-    pub(crate) fn begin_listing(&mut self) -> Listing {
+    pub(crate) fn begin_listing(&mut self, prefix: &[u8]) -> Listing {
         *self.listings.unfinished.entry(self.version).or_default() += 1;
-        Listing { version: self.version, next: BlockId(0), remaining: self.len() }
+        let cursor = match !prefix.is_empty() && self.order.request() {
+            true => Cursor::InOrder { key: prefix.into(), id: 0 },
+            false => Cursor::ById { next: BlockId(0), remaining: self.len() },
+        };
+        Listing { version: self.version, prefix: prefix.into(), total: self.len(), cursor }
     }
 
-    /// The next key, unless the listing is finished or the budget is spent.
-    pub(crate) fn next_key(&self, listing: &mut Listing, budget: &mut Budget) -> Option<&[u8]> {
-        while !listing.is_finished() && !budget.is_spent() {
-            let id = listing.next;
-            listing.next.0 += 1;
-            budget.spend(PER_ENTRY);
-            let header = self.records.arena.contains(id).then(|| self.records.header(id));
-            if header.is_some_and(|header| (header.born..header.died).contains(&listing.version)) {
-                listing.remaining -= 1;
-                return Some(self.records.key(id));
+    /// Gives the next keys to `take`, while that wants more and the budget lasts. Gives whether the
+    /// listing is at its end.
+    pub(crate) fn continue_listing(
+        &self,
+        listing: &mut Listing,
+        budget: &mut Budget,
+        mut take: impl FnMut(&[u8]) -> bool,
+    ) -> bool {
+        let Listing { version, prefix, cursor, .. } = listing;
+        let was_key = |id| {
+            let header = self.records.header(id);
+            (header.born..header.died).contains(version)
+        };
+        let mut wants_more = true;
+        match cursor {
+            Cursor::ById { next, remaining } => {
+                while *remaining > 0 && wants_more && !budget.is_spent() {
+                    let id = std::mem::replace(next, BlockId(next.0 + 1));
+                    budget.spend(PER_ENTRY);
+                    if self.records.arena.contains(id) && was_key(id) {
+                        *remaining -= 1;
+                        let key = self.records.key(id);
+                        budget.spend_on_bytes(key.len());
+                        wants_more = !key.starts_with(prefix) || take(key);
+                    }
+                }
+                *remaining == 0
+            }
+            Cursor::InOrder { key: next_key, id: next_id } => {
+                // Finding the place must not use up a small budget, or the listing would never move.
+                let mut seeking = budget.renewed();
+                let ids = self.order.from(&self.records, (next_key, *next_id), &mut seeking);
+                let records = ids.map(|id| (self.records.key(id), id));
+                let stop =
+                    records.take_while(|(key, _)| key.starts_with(prefix)).find(|&(key, id)| {
+                        let must_stop = !wants_more || budget.is_spent();
+                        budget.spend(PER_KEY + for_bytes(key.len()));
+                        wants_more = must_stop || !was_key(id) || take(key);
+                        must_stop
+                    });
+                budget.spend(seeking.spent());
+                stop.map(|(key, id)| (*next_key, *next_id) = (key.into(), id.0)).is_none()
             }
         }
-        None
     }
 
     pub(crate) fn end_listing(&mut self, listing: Listing) {
