@@ -212,10 +212,10 @@ def test_the_ledger_restarts_and_renews_its_certificate_behind_haproxy_and_loses
         later.append(int(line_with(first, "serves").split()[1]))
         haproxy = stack.enter_context(running("haproxy", "-db", "-f", "haproxy.cfg"))
         record = 'exec ledger record "$0" ca.pem >"$1"'
-        clients = [stack.enter_context(running("sh", "-c", record, *pair)) for pair in zip(routes, "abc")]
+        clients = [stack.enter_context(running("sh", "-c", record, *pair)) for pair in zip(routes, "abc", strict=True)]
         pool = stack.enter_context(ThreadPoolExecutor())
         stack.callback(done.set)
-        feeding = [pool.submit(feed, *pair) for pair in zip(routes, clients)]
+        feeding = [pool.submit(feed, *pair) for pair in zip(routes, clients, strict=True)]
 
         for serial in range(2, 6):
             for receipts in map(Path, "abc"):
@@ -232,7 +232,7 @@ def test_the_ledger_restarts_and_renews_its_certificate_behind_haproxy_and_loses
         assert "is DOWN" not in "".join(haproxy.terminate() or haproxy.communicate())
 
     journal = [line.split("\t") for line in Path("journal").read_text().splitlines()]
-    for route, total, receipts in zip(routes, sent, "abc"):
+    for route, total, receipts in zip(routes, sent, "abc", strict=True):
         own = [(peer, entry) for peer, entry in journal if route in entry]
         assert sorted(entry for _, entry in own) == sorted(f'"{route} {number}"' for number in range(total))
         assert len(Path(receipts).read_text().splitlines()) == total

@@ -24,6 +24,7 @@ while round == "0" or not os.path.exists("../go"):
 # Prints all by which a worker might tell how it was started.
 MIRROR = """
 import atexit, json, os, resource, signal, sys, threading, traceback
+from subprocess import getoutput
 import probe, gate
 atexit.register(os.write, 1, b"exit handler\\n")
 streams = [(s.name, s.mode, s.encoding, s.errors, s.line_buffering, s.write_through, s.seekable())
@@ -32,7 +33,7 @@ main = {k: type(v).__name__ if k in ("__loader__", "__spec__") else str(v)[:200]
         for k, v in vars(sys.modules["__main__"]).items() if k.startswith("__")}
 for part in [
     sys.argv, sys.orig_argv, sys.path, str(sys.flags), sys.warnoptions, streams, main, os.getcwd(), sys.stdin.read(),
-    dict(os.environ), os.popen("env | sort").read(), type(os.environ._data).__name__, sorted(sys.path_importer_cache),
+    dict(os.environ), getoutput("env | sort"), type(os.environ._data).__name__, sorted(sys.path_importer_cache),
     os.getpgrp() == os.getpid(), os.getsid(0) == os.getpid(), open(f"/proc/{os.getppid()}/comm").read(),
     [str(signal.getsignal(n)) for n in range(1, 32)], list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
     resource.getrlimit(resource.RLIMIT_NOFILE), os.listdir("/proc/self/fd"), open("/proc/self/cmdline").read(),
