@@ -12,7 +12,9 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<(u8, u8, Vec<u8>)>)| {
     let (is_server, messages) = input;
     let mut wire = Framed::new(Vec::new());
     for (kind, id, rest) in messages {
-        let frame = [&[kind % 7][..], &u64::from(id).to_le_bytes(), &rest].concat();
+        let frame =
+            [&[if kind == 200 { kind } else { kind % 7 }][..], &u64::from(id).to_le_bytes(), &rest]
+                .concat();
         let cut = if kind > 250 { usize::from(id) } else { usize::MAX };
         wire.send_bytes(&frame[..frame.len().min(cut)]).now_or_never().unwrap().unwrap();
     }

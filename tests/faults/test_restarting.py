@@ -110,6 +110,36 @@ def test_each_server_gets_its_own_sockets_back_and_a_new_program_counts():
         assert os.readlink(f"/proc/{pid}/exe") == os.path.abspath("current")
 
 
+def test_a_folder_that_is_a_link_is_followed_afresh_and_a_new_mode_holds(tmp_path):
+    for release in ("old", "new"):
+        os.mkdir(release)
+        os.symlink(shutil.which("peer"), f"{release}/app")
+    Path("new/orders").write_text("private")
+    os.symlink("old", "current")
+    with service("sh", "-c", f"cd current && exec ./app restarting unix:{tmp_path}/a.sock") as (first, later):
+        announcement(first, later)
+        assert os.stat("a.sock").st_mode & 0o777 == 0o666
+        os.remove("current")
+        os.symlink("new", "current")
+        first.send_signal(signal.SIGHUP)
+        announcement(first, later)
+        assert os.stat("a.sock").st_mode & 0o777 == 0o600
+
+
+def test_a_shutdown_stops_a_successor_that_is_starting():
+    with service("peer", "restarting", "127.0.0.1:0") as (first, later):
+        _, [endpoint] = announcement(first, later)
+        with connect(endpoint) as draining:
+            draining.recv(100)
+            Path("orders").write_text("hang")
+            first.send_signal(signal.SIGHUP)
+            later.extend(eventually(lambda: successors(first.pid)))
+            first.terminate()
+            eventually(lambda: has_ended(later[-1]))
+            assert first.poll() is None
+        assert first.wait(30) == 0
+
+
 def test_the_old_process_goes_on_while_successors_fail():
     os.symlink(shutil.which("peer"), "current")
     with service("./current", "restarting", "127.0.0.1:0,unix:a.sock") as (first, later):

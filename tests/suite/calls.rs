@@ -177,7 +177,7 @@ async fn a_peer_that_does_not_read_makes_neither_side_take_on_more() {
     assert!((20..30).contains(&handled), "{handled}");
 }
 
-/// As docs/protocol.md has it, with no timeout.
+/// As docs/calls.md has it, with no timeout.
 fn request(id: u64, body: &[u8]) -> Vec<u8> {
     [&[1][..], &id.to_le_bytes(), &[255; 4], body].concat()
 }
@@ -196,6 +196,7 @@ async fn the_format_is_the_documented_one_and_a_breach_ends_the_connection() {
                 ready([number; 2])
             }));
         let mut raw = Framed::new(near);
+        raw.send_bytes([200; 20]).await.unwrap();
         raw.send_bytes(request(7, b"21")).await.unwrap();
         for expected in [&b"\x05\0\0\0\0\0\0\0\0"[..], b"\x03\x07\0\0\0\0\0\0\0[21,21]"] {
             assert_eq!(soon(raw.recv_bytes()).await.unwrap().unwrap(), expected);
@@ -246,6 +247,7 @@ async fn a_panic_in_the_clients_task_reaches_its_callers() {
         panic!("in the greeting")
     };
     let client = Client::reconnecting(Reconnecting::new(Connector::new(), addr, greet).unwrap());
+    // It connects again for the second.
     for _ in 0..2 {
         assert_fails(
             client.call(0).await,
@@ -327,8 +329,6 @@ async fn a_server_that_has_long_been_silent_gets_no_new_calls() {
     let ((_stop, mut calls, _), client) = (server(other), client_of([addr, other_addr]));
     let (call, (mut stream, _)) = (start(&client, 0), frozen.accept().await.unwrap());
     stream.read_u8().await.unwrap();
-    drop(frozen);
-    eventually(async || tokio::net::TcpStream::connect(addr).await.is_err()).await;
 
     tokio::time::pause();
     let started = Instant::now();
@@ -336,6 +336,48 @@ async fn a_server_that_has_long_been_silent_gets_no_new_calls() {
     assert!(started.elapsed() > ms(50_000));
     tokio::time::resume();
     round_trip(&client, &mut calls).await;
+}
+
+#[tokio::test]
+async fn so_does_one_that_has_stopped_reading() {
+    let ((_frozen, addr), (other, other_addr)) = (listen().await, listen().await);
+    tokio::spawn(Server::new(other).run(async |stream, _, closing| {
+        calls::serve(Framed::new(stream).postcard(), closing, |text: String| ready(text.len()))
+            .await
+    }));
+    let greet = |stream, _| ready(Ok(Framed::new(stream).postcard()));
+    let client = Client::<String, usize>::reconnecting(
+        Reconnecting::new(Connector::new(), [addr, other_addr], greet).unwrap(),
+    );
+    let hasty = client.with_timeout(ms(20));
+    eventually(async || {
+        let error = hasty.call("x".repeat(1 << 20)).await.unwrap_err();
+        error.to_string().contains("behind the other calls")
+    })
+    .await;
+
+    tokio::time::pause();
+    tokio::time::advance(ms(10_000)).await;
+    tokio::time::resume();
+    assert_eq!(soon(client.call("four".into())).await.unwrap(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_client_is_asked_to_close_and_then_closed_but_a_slow_call_is_not_idle() {
+    let ((near, far), started) = (duplex(1 << 10), Instant::now());
+    let slow = async |(): ()| tokio::time::sleep(ms(5000)).await;
+    let serving = tokio::spawn(Responder::new().idle_timeout(ms(1000)).serve(
+        Framed::new(far).postcard(),
+        pending(),
+        slow,
+    ));
+    let mut raw = Framed::new(near);
+    raw.send_bytes(request(1, b"")).await.unwrap();
+    for (kind, seconds) in [(Some(3), 5), (Some(5), 6), (None, 7)] {
+        let frame = raw.recv_bytes().await.unwrap();
+        assert_eq!((frame.map(|frame| frame[0]), started.elapsed().as_secs()), (kind, seconds));
+    }
+    serving.await.unwrap().unwrap();
 }
 
 #[apply(both_runtimes)]

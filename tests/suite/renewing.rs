@@ -106,6 +106,27 @@ async fn the_first_connection_after_a_link_has_moved_uses_the_new_files() {
 }
 
 #[tokio::test]
+async fn a_certificate_replaces_another_only_once_it_is_valid() {
+    let (folder, (report, mut reports)) = (tempfile::tempdir().unwrap(), mpsc::unbounded_channel());
+    let [cert, key, ca] = issue(folder.path(), &Authority::new(), "a.test");
+    let server = TlsAcceptor::from_files(&cert, &key)
+        .unwrap()
+        .on_bad_files(move |error| _ = report.send(error));
+    let (mut params, pair) = (
+        rcgen::CertificateParams::new(["b.test".into()]).unwrap(),
+        rcgen::KeyPair::generate().unwrap(),
+    );
+    params.not_before = (std::time::SystemTime::now() + ms(3000)).into();
+    let early = params.self_signed(&pair).unwrap().pem();
+    fs::write(cert, &early).and(fs::write(key, pair.serialize_pem())).unwrap();
+
+    let client = TlsConnector::from_pem([fs::read_to_string(ca).unwrap(), early].concat()).unwrap();
+    eventually(async || can_meet(&client, "a.test", &server).await && !reports.is_empty()).await;
+    assert_says(reports.try_recv().unwrap(), &["not valid before"]);
+    eventually(async || can_meet(&client, "b.test", &server).await).await;
+}
+
+#[tokio::test]
 async fn a_store_follows_its_files_too() {
     let (folder, new) = (tempfile::tempdir().unwrap(), Authority::new());
     let [cert, key, ca] = issue(folder.path(), &Authority::new(), "node");

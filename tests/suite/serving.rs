@@ -194,3 +194,34 @@ async fn the_drain_has_a_deadline() {
     soon(echo.task).await.unwrap().unwrap();
     assert_eq!(until_closed(&mut lingering).await, b"");
 }
+
+#[tokio::test]
+async fn an_upgraded_http_connection_still_counts_against_the_caps() {
+    use axum::http::StatusCode;
+
+    let upgrade = async |mut request: axum::extract::Request| {
+        let upgrading = hyper::upgrade::on(&mut request);
+        tokio::spawn(async {
+            let (mut reader, mut writer) =
+                tokio::io::split(hyper_util::rt::TokioIo::new(upgrading.await.unwrap()));
+            tokio::io::copy(&mut reader, &mut writer).await
+        });
+        (StatusCode::SWITCHING_PROTOCOLS, [("upgrade", "echo")])
+    };
+    let ((acceptor, addr), router) = (listen().await, axum::Router::new().fallback(upgrade));
+    let server = Server::new(acceptor).max_connections_per_address(1);
+    tokio::spawn(server.with_state(router).run(musterpoint::acceptor::serve_axum));
+    let open = async || {
+        let (mut stream, mut head) = (connect(addr).await.unwrap(), Vec::new());
+        stream.write_all(b"GET / HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: echo\r\n\r\n").await?;
+        while !head.ends_with(b"\r\n\r\n") {
+            head.push(stream.read_u8().await?);
+        }
+        io::Result::Ok(stream)
+    };
+    let mut first = soon(open()).await.unwrap();
+    soon(round_trips(&mut first)).await;
+    soon(open()).await.unwrap_err();
+    drop(first);
+    eventually(async || open().await.is_ok()).await;
+}

@@ -264,13 +264,17 @@ impl AcceptorBuilder {
             if self.restart.is_some()
                 && self.adopt_all(crate::inherited::take(endpoint, &addrs), &mut listeners)?
             {
+                if let (Some(path), Some(mode)) = (endpoint.path(), self.file_mode) {
+                    crate::unix::set_mode(path, mode)
+                        .map_err(|error| Cause::unix(endpoint, error))?;
+                }
                 continue;
             }
             #[cfg(unix)]
             if let Some(path) = endpoint.path() {
                 let bound = crate::unix::listen(path, self.file_mode, self.binder.backlog).await;
                 let added = bound.and_then(|listener| listeners.add_unix(listener));
-                added.map_err(|e| Cause::Unix { endpoint: endpoint.clone(), source: e.into() })?;
+                added.map_err(|error| Cause::unix(endpoint, error))?;
                 continue;
             }
             let bound = self.binder.listen_on_first_free(&addrs, endpoint.ports());

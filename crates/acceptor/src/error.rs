@@ -52,6 +52,11 @@ impl Cause {
         Self::Bind { endpoint, errors, source }
     }
 
+    #[cfg(unix)]
+    pub(crate) fn unix(endpoint: &Endpoint, error: io::Error) -> Self {
+        Self::Unix { endpoint: endpoint.clone(), source: error.into() }
+    }
+
     pub(crate) fn io(error: io::Error) -> Self {
         Self::Io(error.into())
     }

@@ -42,6 +42,8 @@ pub struct Restart {
 
 struct State {
     sockets: Vec<(Origin, Weak<[OwnedFd]>)>,
+    /// The successor that is starting.
+    starting: Weak<successor::Starting>,
     ready_timeout: Duration,
     observer: Arc<dyn Fn(io::Error) + Send + Sync>,
 }
@@ -50,7 +52,7 @@ struct State {
 #[derive(Debug)]
 pub(crate) struct Registration {
     pub(crate) restart: Restart,
-    _sockets: Arc<[OwnedFd]>,
+    sockets: Arc<[OwnedFd]>,
 }
 
 impl Restart {
@@ -69,10 +71,14 @@ impl Restart {
     }
 
     /// Restarts at each item of `requests`.
+    ///
+    /// Call this, or [`on_hangup`](Self::on_hangup), early in `main`. It removes systemd's `LISTEN_`
+    /// variables, which is unsafe while C code on another thread reads the environment.
     pub fn on(requests: impl Stream + Send + 'static) -> Self {
         inherited::claim();
         let state = Arc::new(Mutex::new(State {
             sockets: Vec::new(),
+            starting: Weak::new(),
             ready_timeout: Duration::from_secs(60),
             observer: Arc::new(drop),
         }));
@@ -99,7 +105,7 @@ impl Restart {
     ///
     /// # Cancel safety
     ///
-    /// Cancel safe. A successor that is starting is killed once every clone has been dropped too.
+    /// Cancel safe. A successor that is starting gets SIGTERM once every acceptor has been dropped.
     pub fn replaced(&self) -> impl Future<Output = ()> + Send + use<> {
         self.replaced.clone()
     }
@@ -107,10 +113,19 @@ impl Restart {
     pub(crate) fn register(&self, listeners: &Listeners, from: Origin) -> io::Result<Registration> {
         let copies = listeners.sockets().map(|socket| socket.try_clone().map(OwnedFd::from));
         let sockets = copies.collect::<io::Result<Arc<[_]>>>()?;
-        let mut state = lock(&self.state);
-        state.sockets.retain(|(_, known)| known.strong_count() > 0);
-        state.sockets.push((from, Arc::downgrade(&sockets)));
-        Ok(Registration { restart: self.clone(), _sockets: sockets })
+        lock(&self.state).sockets.push((from, Arc::downgrade(&sockets)));
+        Ok(Registration { restart: self.clone(), sockets })
+    }
+}
+
+/// A process that is shutting down must not leave a successor behind.
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let mut state = lock(&self.restart.state);
+        state.sockets.retain(|(_, known)| !known.ptr_eq(&Arc::downgrade(&self.sockets)));
+        if let Some(successor) = state.starting.upgrade().filter(|_| state.sockets.is_empty()) {
+            successor.stop();
+        }
     }
 }
 
@@ -124,11 +139,16 @@ async fn run(program: Program, requests: impl Stream<Item = ()>, state: Arc<Mute
             tell_systemd(&[NotifyState::Reloading, now]);
         }
         let (sockets, timeout, observer) = {
-            let State { sockets, ready_timeout, observer } = &*lock(&state);
+            let State { sockets, ready_timeout, observer, .. } = &*lock(&state);
             let open = sockets.iter().filter_map(|(from, all)| Some((*from, all.upgrade()?)));
             (open.collect(), *ready_timeout, Arc::clone(observer))
         };
-        match program.start(sockets, timeout).await {
+        let starting = async {
+            let successor = program.start(sockets)?;
+            lock(&state).starting = successor.handle();
+            successor.ready(timeout).await
+        };
+        match starting.await {
             Ok(pid) => {
                 tell_systemd(&[NotifyState::MainPid(pid), NotifyState::Ready]);
                 return tracing::info!(pid, "a successor serves now");

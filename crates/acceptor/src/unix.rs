@@ -39,10 +39,18 @@ pub(crate) async fn listen(
     }
     // Nobody can connect before `listen`, so the mode holds from the first connection.
     if let Some(mode) = mode {
-        fs::set_permissions(path, Permissions::from_mode(mode))?;
+        set_mode(path, mode)?;
     }
     socket.listen(backlog)?;
     UnixListener::from_std(socket.into())
+}
+
+/// A file that has the mode is left alone, since one from systemd may be root's.
+pub(crate) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+    match fs::metadata(path)?.permissions().mode() & 0o7777 == mode {
+        true => Ok(()),
+        false => fs::set_permissions(path, Permissions::from_mode(mode)),
+    }
 }
 
 fn open() -> io::Result<Socket> {

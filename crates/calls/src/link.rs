@@ -1,8 +1,8 @@
 //! Messages over a framed connection, for either side.
 
-use std::io;
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
+use std::{io, mem};
 
 use futures::SinkExt;
 use musterpoint_framing::{self as framing, Encoding, Framed, Typed};
@@ -12,9 +12,14 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::message::Header;
 
+/// A frame up to this long is copied from a buffer that is kept, which saves two allocations.
+const MAX_COPIED: usize = 1 << 10;
+
 pub(crate) struct Link<S> {
     framed: Framed<S>,
     encoding: Encoding,
+    /// Empty between frames.
+    buffer: Vec<u8>,
     is_flushed: bool,
 }
 
@@ -33,7 +38,7 @@ impl Body<'_> {
 impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
     pub(crate) fn new<In, Out>(connection: Typed<S, In, Out>) -> Self {
         let (framed, encoding) = connection.into_parts();
-        Self { framed, encoding, is_flushed: false }
+        Self { framed, encoding, buffer: Vec::new(), is_flushed: false }
     }
 
     /// Gives `None` if the peer has closed.
@@ -59,11 +64,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         header: Header,
         body: &impl Serialize,
     ) -> Result<(), framing::Error> {
-        self.queue_frame(self.encoding.append(body, header.encode())?)
+        let frame = header.append_to(mem::take(&mut self.buffer));
+        self.queue_frame(self.encoding.append(body, frame)?)
     }
 
     pub(crate) fn queue_text(&mut self, header: Header, text: &str) -> Result<(), framing::Error> {
-        let mut frame = header.encode();
+        let mut frame = header.append_to(mem::take(&mut self.buffer));
         frame.extend(text.as_bytes());
         self.queue_frame(frame)
     }
@@ -79,8 +85,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         _ = self.framed.poll_close_unpin(cx);
     }
 
-    fn queue_frame(&mut self, frame: Vec<u8>) -> Result<(), framing::Error> {
+    fn queue_frame(&mut self, mut frame: Vec<u8>) -> Result<(), framing::Error> {
         self.is_flushed = false;
-        self.framed.start_send_unpin(frame.into())
+        if frame.len() > MAX_COPIED {
+            return self.framed.start_send_unpin(frame.into());
+        }
+        let queued = self.framed.queue_bytes(&frame);
+        frame.clear();
+        self.buffer = frame;
+        queued
     }
 }

@@ -13,11 +13,11 @@ const CANCEL: u8 = 2;
 const REPLY: u8 = 3;
 const FAILURE: u8 = 4;
 const CLOSING: u8 = 5;
+/// The kinds from here on are for later releases, and a peer that does not know one passes over it.
+const OPTIONAL: u8 = 128;
 
 /// Stands for a time that does not fit the field, which is 49 days or more.
 const NO_TIMEOUT: u32 = u32::MAX;
-/// Holds most small messages without growing.
-const USUAL_LEN: usize = 128;
 
 /// The start of a frame. The rest is its body.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,6 +30,7 @@ pub(crate) enum Header {
     Failure(CallId, Failure),
     /// The server goes on answering, and asks the client to close once it has its replies.
     Closing,
+    Optional,
 }
 
 /// Why a request has no reply.
@@ -41,15 +42,15 @@ pub(crate) enum Failure {
 }
 
 impl Header {
-    pub(crate) fn encode(self) -> Vec<u8> {
+    pub(crate) fn append_to(self, mut frame: Vec<u8>) -> Vec<u8> {
         let (kind, id) = match self {
             Self::Request(id, _) => (REQUEST, id),
             Self::Cancel(id) => (CANCEL, id),
             Self::Reply(id) => (REPLY, id),
             Self::Failure(id, _) => (FAILURE, id),
             Self::Closing => (CLOSING, 0),
+            Self::Optional => (OPTIONAL, 0),
         };
-        let mut frame = Vec::with_capacity(USUAL_LEN);
         frame.put_u8(kind);
         frame.put_u64_le(id);
         match self {
@@ -83,6 +84,7 @@ impl Header {
                 _ => Self::Failure(id, Failure::HandlerFailed),
             },
             CLOSING => Self::Closing,
+            OPTIONAL.. => Self::Optional,
             _ => return None,
         })
     }

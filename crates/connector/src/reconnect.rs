@@ -202,6 +202,16 @@ impl<T> Reconnecting<T> {
         (self.pauses, self.next_dial) = (self.connector.policy.retry.pauses(), Instant::now());
     }
 
+    /// Like [`lose`](Self::lose), for a server that still accepts, so the others are to come first.
+    #[doc(hidden)]
+    pub fn avoid(&mut self, reason: io::Error) {
+        let mut endpoints = self.endpoints.to_vec();
+        endpoints
+            .sort_by_key(|endpoint| self.current.as_ref().is_some_and(|(at, _)| at == endpoint));
+        self.endpoints = endpoints.to_endpoint_list().expect("they are those of a list");
+        self.lose(reason);
+    }
+
     async fn connect(&mut self) -> Result<T, Error> {
         let (start, timeout) = (Instant::now(), self.connector.policy.timeout);
         let pause = self.next_dial.saturating_duration_since(start).min(timeout / 2);

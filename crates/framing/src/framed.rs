@@ -266,6 +266,16 @@ impl<S: AsyncWrite + Unpin> Framed<S> {
         Ok(poll_fn(|cx| frame.queue.poll_write(cx, &mut self.stream, &mut frame.unwritten)).await?)
     }
 
+    /// Queues a copy, however much is queued already.
+    #[doc(hidden)]
+    #[inline]
+    pub fn queue_bytes(&mut self, message: &[u8]) -> Result<(), Error> {
+        self.format.check(message.len())?;
+        self.queue.push_prefix(self.format, message.len());
+        self.queue.push_copy(message);
+        Ok(())
+    }
+
     /// Writes everything that is queued.
     ///
     /// # Errors

@@ -3,12 +3,14 @@
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{env, io, process};
 
 use command_fds::{CommandFdExt, FdMapping};
 use musterpoint_util::timeout;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tokio::net::UnixDatagram;
 use tokio::process::{Child, Command};
 
@@ -27,21 +29,25 @@ pub(super) struct Program {
     folder: Option<PathBuf>,
 }
 
-/// Is killed if it is dropped before it is ready.
-struct Starting {
+/// A successor that has not reported yet. It is stopped if this is dropped.
+pub(super) struct Successor {
     child: Child,
-    is_ready: bool,
+    readiness: UnixDatagram,
+    /// `None` once it has reported or ended.
+    starting: Option<Arc<Starting>>,
 }
+
+/// A way to stop it from elsewhere. Its id is not reused, since nothing has waited for it.
+pub(super) struct Starting(Pid);
 
 impl Program {
     pub(super) fn this() -> Self {
         let mut words = env::args_os();
         let name = words.next().unwrap_or_default();
-        Self { name, args: words.collect(), folder: env::current_dir().ok() }
+        Self { name, args: words.collect(), folder: working_folder() }
     }
 
-    /// Gives the successor's process id.
-    pub(super) async fn start(&self, sockets: Sockets, limit: Duration) -> io::Result<u32> {
+    pub(super) fn start(&self, sockets: Sockets) -> io::Result<Successor> {
         check_successor_survives()?;
         let (ours, theirs) = std::os::unix::net::UnixDatagram::pair()?;
         ours.set_nonblocking(true)?;
@@ -49,24 +55,8 @@ impl Program {
         let child = self.command(sockets, theirs.into())?.spawn().map_err(|error| {
             io::Error::new(error.kind(), format!("cannot start {:?}: {error}", self.name))
         })?;
-        let pid = child.id().expect("nothing has waited for it");
-        let mut starting = Starting { child, is_ready: false };
-        let ready = async {
-            tokio::select! {
-                // One that was ready and has ended since cannot take over.
-                biased;
-                status = starting.child.wait() => {
-                    Err(io::Error::other(format!("the successor ended too soon, with {}", status?)))
-                }
-                Ok(1) = async { ours.recv(&mut [0]).await } => Ok(()),
-            }
-        };
-        timeout(limit, ready).await.unwrap_or_else(|_| {
-            let message = format!("the successor was not ready within {limit:?}, and is killed");
-            Err(io::Error::new(io::ErrorKind::TimedOut, message))
-        })?;
-        starting.is_ready = true;
-        Ok(pid)
+        let pid = Pid::from_raw(child.id().expect("nothing has waited for it").cast_signed());
+        Ok(Successor { child, readiness: ours, starting: Some(Arc::new(Starting(pid))) })
     }
 
     fn command(&self, mut sockets: Sockets, readiness: OwnedFd) -> io::Result<Command> {
@@ -94,6 +84,48 @@ impl Program {
     }
 }
 
+impl Successor {
+    pub(super) fn handle(&self) -> Weak<Starting> {
+        self.starting.as_ref().map_or_else(Weak::new, Arc::downgrade)
+    }
+
+    /// Gives its process id.
+    pub(super) async fn ready(mut self, limit: Duration) -> io::Result<u32> {
+        let pid = self.child.id().expect("nothing has waited for it");
+        let ready = async {
+            tokio::select! {
+                // One that was ready and has ended since cannot take over.
+                biased;
+                status = self.child.wait() => {
+                    Err(io::Error::other(format!("the successor ended too soon, with {}", status?)))
+                }
+                Ok(1) = async { self.readiness.recv(&mut [0]).await } => Ok(pid),
+            }
+        };
+        let result = timeout(limit, ready).await;
+        self.starting = None;
+        result.unwrap_or_else(|_| {
+            _ = self.child.start_kill();
+            let message = format!("the successor was not ready within {limit:?}, and is killed");
+            Err(io::Error::new(io::ErrorKind::TimedOut, message))
+        })
+    }
+}
+
+impl Starting {
+    /// It may be serving already, and then has connections to drain.
+    pub(super) fn stop(&self) {
+        _ = kill(self.0, Signal::SIGTERM);
+    }
+}
+
+/// As the shell names it, so that a link such as `current` in that path is followed afresh.
+fn working_folder() -> Option<PathBuf> {
+    let real = env::current_dir().ok()?;
+    let named = env::var_os("PWD").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(named.filter(|path| path.canonicalize().is_ok_and(|path| path == real)).unwrap_or(real))
+}
+
 /// Some supervisors kill all that is left when this process exits.
 fn check_successor_survives() -> io::Result<()> {
     let pid = process::id();
@@ -108,10 +140,8 @@ fn check_successor_survives() -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::Unsupported, problem))
 }
 
-impl Drop for Starting {
+impl Drop for Successor {
     fn drop(&mut self) {
-        if !self.is_ready {
-            _ = self.child.start_kill();
-        }
+        self.starting.iter().for_each(|starting| starting.stop());
     }
 }

@@ -1,11 +1,11 @@
 //! One connection of a client, with the calls that are in flight on it.
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use hashbrown::HashMap;
 use musterpoint_util::Printable;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -60,9 +60,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Reply: DeserializeOwned> Connection<S, R
         for &id in cancelled {
             if self.in_flight.remove(&id).is_some() {
                 self.link.queue_text(Header::Cancel(id), "")?;
-                if self.unanswered_since.is_some_and(|since| since.elapsed() >= SUSPECT_AFTER) {
-                    self.retirement.get_or_insert(Retirement::Silent);
-                }
+                self.retire_if_silent();
             }
         }
         while let Poll::Ready(message) = self.link.poll_receive(cx)? {
@@ -81,6 +79,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Reply: DeserializeOwned> Connection<S, R
                 Header::Closing => {
                     self.retirement = Some(Retirement::Closing { has_replied: self.has_replied })
                 }
+                Header::Optional => {}
                 Header::Request(..) | Header::Cancel(_) => {
                     return Err(violation("it sent a request"));
                 }
@@ -95,10 +94,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Reply: DeserializeOwned> Connection<S, R
         cx: &mut Context<'_>,
         queue: &Queue<Request, Reply>,
     ) -> io::Result<()> {
-        while self.link.has_room(cx)?
-            && let Some(Queued { id, request, deadline, reply_to }) = queue.take()
-        {
-            let now = Instant::now();
+        let now = Instant::now();
+        loop {
+            if !self.link.has_room(cx)? {
+                // Calls that time out before they are written are not seen here otherwise.
+                self.retire_if_silent();
+                break;
+            }
+            let Some(Queued { id, request, deadline, reply_to }) = queue.take() else { break };
             match self.link.queue(Header::Request(id, deadline - now), &request) {
                 Ok(()) => {
                     self.unanswered_since.get_or_insert(now);
@@ -108,6 +111,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Reply: DeserializeOwned> Connection<S, R
             }
         }
         self.link.flush(cx)
+    }
+
+    fn retire_if_silent(&mut self) {
+        if self.unanswered_since.take_if(|since| since.elapsed() >= SUSPECT_AFTER).is_some() {
+            self.retirement.get_or_insert(Retirement::Silent);
+        }
     }
 
     /// For one that takes no new calls. Gives whether any is still in flight, and closes if not.

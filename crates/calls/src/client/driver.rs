@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use futures::FutureExt;
 use musterpoint_connector::Reconnecting;
 use musterpoint_framing::Typed;
 use musterpoint_util::catch_panic;
@@ -45,14 +46,21 @@ pub(super) async fn run<S, Request, Reply>(
 {
     let mut driver = Driver { queue: &queue, draining: Vec::new() };
     // The caller's code runs here: its greeting, and the encoding of its types.
-    let running = catch_panic(async {
-        match source {
-            Source::Once(connection) => Ok(driver.use_once(connection).await),
-            Source::Reconnecting(server) => Ok(driver.keep_connected(server).await),
+    match source {
+        Source::Once(connection) => {
+            if let Err(panic) = catch_panic(driver.use_once(connection).map(Ok)).await {
+                queue.close(panic.into());
+            }
         }
-    });
-    if let Err(panic) = running.await {
-        queue.close(panic.into());
+        Source::Reconnecting(mut server) => {
+            while let Err(panic) = catch_panic(driver.keep_connected(&mut server).map(Ok)).await {
+                let panic = Arc::new(panic);
+                queue.fail_all(&Cause::Unreachable(Arc::clone(&panic)));
+                queue.set_status(Status::Unconnected(Some(Arc::clone(&panic))));
+                driver.draining.clear();
+                server.lose(io::Error::other(panic));
+            }
+        }
     }
 }
 
@@ -78,7 +86,7 @@ where
 
     async fn keep_connected(
         &mut self,
-        mut server: Box<Reconnecting<Typed<S, Reply, Request>>>,
+        server: &mut Reconnecting<Typed<S, Reply, Request>>,
     ) -> Option<()> {
         loop {
             self.drain_until(|this| !this.queue.is_empty()).await?;
@@ -91,16 +99,16 @@ where
                 Ok(connection) => {
                     let mut connection = Connection::new(Link::new(connection));
                     let end = self.use_connection(&mut connection).await?;
-                    // A server that closes before it has answered anything must not be hammered.
-                    let needs_no_pause =
-                        matches!(end, End::Retired(Retirement::Closing { has_replied: true }));
+                    let report = match end {
+                        // One that closes before it has answered anything must not be hammered.
+                        End::Retired(Retirement::Closing { has_replied: true }) => {
+                            Reconnecting::replace
+                        }
+                        End::Retired(Retirement::Silent) => Reconnecting::avoid,
+                        _ => Reconnecting::lose,
+                    };
                     let reason = self.set_aside(connection, end);
-                    let copy = io::Error::new(reason.kind(), Arc::clone(&reason));
-                    if needs_no_pause {
-                        server.replace(copy)
-                    } else {
-                        server.lose(copy)
-                    }
+                    report(server, io::Error::new(reason.kind(), Arc::clone(&reason)));
                     reason
                 }
                 Err(error) => {
@@ -123,7 +131,7 @@ where
             // Reading comes first, so that no request goes to a server that is known to have left.
             let end = connection.receive(cx, &cancelled).and_then(|()| {
                 match connection.take_retirement() {
-                    None => connection.send(cx, self.queue).map(|()| None),
+                    None => connection.send(cx, self.queue).map(|()| connection.take_retirement()),
                     retirement => Ok(retirement),
                 }
             });

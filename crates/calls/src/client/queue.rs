@@ -127,13 +127,6 @@ impl<Request, Reply> Pending<'_, Request, Reply> {
             None => self.outcome.try_recv().unwrap_or(Err(Cause::NoReply(waited))),
         }
     }
-
-    fn stopped(&self) -> Cause {
-        match &lock(&self.caller.0).status {
-            Status::Closed(reason) => Cause::Lost(Arc::clone(reason)),
-            _ => Cause::Lost(task_has_ended()),
-        }
-    }
 }
 
 impl<Request, Reply> Future for Pending<'_, Request, Reply> {
@@ -142,7 +135,7 @@ impl<Request, Reply> Future for Pending<'_, Request, Reply> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.outcome.poll_unpin(cx).map(|outcome| {
             self.id = None;
-            outcome.unwrap_or_else(|_| Err(self.stopped()))
+            outcome.unwrap_or_else(|_| Err(Cause::Lost(task_has_ended())))
         })
     }
 }
@@ -197,5 +190,5 @@ impl<Request, Reply> Drop for Queue<Request, Reply> {
 }
 
 fn task_has_ended() -> Arc<io::Error> {
-    io::Error::other("the client's runtime has shut down").into()
+    io::Error::other("the client's task has panicked, or its runtime has shut down").into()
 }

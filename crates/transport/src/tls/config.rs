@@ -74,11 +74,17 @@ pub(super) fn identity(
         cert.error("certificate", format!("{error}; {advice}"))
     })?;
     let own = Certificate::from_der(&chain[0]).ok();
-    // One that is not valid yet may be, by the time that it is used.
+    // One that is not valid yet may be, by the time that it is used. It only must not replace another.
     if let Some(end) = own.as_ref().map(|own| own.tbs_certificate().validity().not_after)
         && UnixTime::since_unix_epoch(end.to_unix_duration()) < UnixTime::now()
     {
         return Err(cert.error("certificate", format!("it expired on {end}")));
+    }
+    if let (PemInput::Renewal(_), Some(own)) = (cert, &own)
+        && let start = own.tbs_certificate().validity().not_before
+        && UnixTime::now() < UnixTime::since_unix_epoch(start.to_unix_duration())
+    {
+        return Err(cert.error("certificate", format!("it is not valid before {start}")));
     }
     let unsupported = own.and_then(|own| match rsa_bits(&own) {
         Some(bits) if bits > MAX_RSA_SIGNING_BITS => Some(format!("{bits}-bit RSA")),

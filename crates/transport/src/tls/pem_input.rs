@@ -18,6 +18,8 @@ const NONE_FOUND: &str = "it holds none in PEM form";
 #[derive(Clone, Copy)]
 pub(super) enum PemInput<'a> {
     File(&'a Path),
+    /// A file whose earlier contents are in use.
+    Renewal(&'a Path),
     Text(&'a [u8]),
 }
 
@@ -46,7 +48,11 @@ impl PemInput<'_> {
             let der = block.contents().to_vec();
             match block.tag() {
                 _ if is_encrypted(&block) => {
-                    let path = if let Self::File(path) = self { path } else { Path::new("FILE") };
+                    let path = if let Self::File(path) | Self::Renewal(path) = self {
+                        path
+                    } else {
+                        Path::new("FILE")
+                    };
                     problem = format!(
                         "it is encrypted; decrypt it with `openssl pkey -in {path:?} -out plain.key`"
                     );
@@ -62,7 +68,9 @@ impl PemInput<'_> {
 
     pub(super) fn error(self, role: &str, problem: impl Display) -> Error {
         let message = match self {
-            Self::File(path) => format!("cannot use {path:?} as the TLS {role}: {problem}"),
+            Self::File(path) | Self::Renewal(path) => {
+                format!("cannot use {path:?} as the TLS {role}: {problem}")
+            }
             Self::Text(_) => format!("cannot use the text given as the TLS {role}: {problem}"),
         };
         Error::new(ErrorKind::InvalidFile, message)
@@ -75,7 +83,9 @@ impl PemInput<'_> {
             error
         };
         let bytes: Cow<'_, [u8]> = match self {
-            Self::File(path) => std::fs::read(path).map_err(unreadable)?.into(),
+            Self::File(path) | Self::Renewal(path) => {
+                std::fs::read(path).map_err(unreadable)?.into()
+            }
             Self::Text(bytes) => bytes.into(),
         };
         if bytes.contains(&0) {

@@ -39,6 +39,8 @@ struct Check {
     at: Instant,
     /// Of the contents, since a file's time and size may be kept when it is replaced.
     digest: u64,
+    /// If so they are tried again, since the cause may pass while they stay the same.
+    has_failed: bool,
 }
 
 impl<T: Send + Sync + 'static> Renewed<T> {
@@ -56,7 +58,7 @@ impl<T: Send + Sync + 'static> Renewed<T> {
         let value = Arc::new(load(paths.map(PemInput::File))?);
         let Some(digest) = digest else { return Ok(Self::fixed(value)) };
         let again =
-            move |paths: &[PathBuf]| load(std::array::from_fn(|i| PemInput::File(&paths[i])));
+            move |paths: &[PathBuf]| load(std::array::from_fn(|i| PemInput::Renewal(&paths[i])));
         Ok(Self::new(value, Some((absolute.into(), Box::new(again))), digest))
     }
 
@@ -72,7 +74,7 @@ impl<T: Send + Sync + 'static> Renewed<T> {
     }
 
     fn new(current: Arc<T>, files: Option<(Vec<PathBuf>, Box<Load<T>>)>, digest: u64) -> Self {
-        let last_check = Arc::new(Check { at: Instant::now(), digest }.into());
+        let last_check = Arc::new(Check { at: Instant::now(), digest, has_failed: false }.into());
         Self(Arc::new(Shared {
             files,
             state: Mutex::new(State { current, observer: None }),
@@ -85,23 +87,27 @@ impl<T: Send + Sync + 'static> Renewed<T> {
         if last.at.elapsed() >= CHECK_INTERVAL {
             last.at = Instant::now();
             let shared = Arc::clone(&self.0);
-            _ = tokio::task::spawn_blocking(move || shared.renew(&mut last.digest)).await;
+            _ = tokio::task::spawn_blocking(move || shared.renew(&mut last)).await;
         }
     }
 }
 
 impl<T> Shared<T> {
-    fn renew(&self, known: &mut u64) {
+    fn renew(&self, last: &mut Check) {
         let Some((paths, load)) = &self.files else { return };
         let found = digest(paths);
-        if std::mem::replace(known, found) == found {
+        let has_changed = std::mem::replace(&mut last.digest, found) != found;
+        if !(has_changed || last.has_failed) {
             return;
         }
-        match load(paths) {
+        let loaded = load(paths);
+        last.has_failed = loaded.is_err();
+        match loaded {
             Ok(value) => {
                 lock(&self.state).current = Arc::new(value);
                 tracing::info!(?paths, "new TLS connections use the renewed files");
             }
+            Err(_) if !has_changed => {}
             Err(error) => {
                 tracing::warn!("{error}; the last good TLS files stay in use");
                 let observer = lock(&self.state).observer.clone();
