@@ -80,11 +80,8 @@ async fn main() -> Result<()> {
             let greet = move |stream, server: Endpoint| {
                 tls.connect(stream, &server.host()).map_ok(|stream| Framed::new(stream).postcard())
             };
-            let client = calls::Client::reconnecting(Reconnecting::new_any(
-                Connector::new(),
-                endpoints,
-                greet,
-            )?);
+            let server = Reconnecting::new_any(Connector::new(), endpoints, greet)?;
+            let client = calls::Client::reconnecting(server);
 
             let lines =
                 stream::unfold(BufReader::new(tokio::io::stdin()).lines(), async |mut lines| {
