@@ -87,7 +87,8 @@ class Job:
         host = self.dice.choice(self.hosts[VETERANS:])
         self.launchers[host].send_signal(how)
         self.launchers[host].wait()
-        return lambda: self.start(host)
+        # Two faults may have picked the same host.
+        return lambda: None if self.launchers[host].poll() is None else self.start(host)
 
     def freeze_launcher(self) -> Repair:
         launcher = self.launchers[self.dice.choice(self.hosts)]
