@@ -274,7 +274,7 @@ async fn a_single_connection_that_ends_says_which_calls_it_may_have_carried() {
 async fn with_no_server_nothing_is_delivered_and_the_connector_says_why() {
     let (port, greet) =
         (ReservedPort::new(), |stream, _| ready(Ok(Framed::new(stream).postcard())));
-    let client = Client::reconnecting(
+    let client: Client<u32, u32> = Client::reconnecting(
         Reconnecting::new(Connector::new().timeout(ms(300)), &port, greet).unwrap(),
     );
     assert_fails(
@@ -283,15 +283,13 @@ async fn with_no_server_nothing_is_delivered_and_the_connector_says_why() {
         false,
         "nothing listens on that port",
     );
-    assert_fails(
-        client.with_timeout(ms(10)).call(1).await,
-        ErrorKind::TimedOut,
-        false,
-        "with no connection (before that: timed out",
-    );
+    // A call that gives up before the connector has the same explanation.
+    let patient = client_of(&port);
+    let hasty = patient.with_timeout(ms(200)).call(1).await;
+    assert_fails(hasty, ErrorKind::TimedOut, false, "nothing listens on that port");
     let (_stop, mut calls, _) = server(port.listen());
     eventually(async || {
-        let mut call = start(&client, 2);
+        let mut call = start(&patient, 2);
         tokio::select! {
             _ = &mut call => false,
             (request, _) = next(&mut calls) => request == 2 || panic!("call {request} was sent after all"),

@@ -383,3 +383,15 @@ async fn each_frame_has_its_own_time() {
         assert_eq!(frames.recv_bytes().await.unwrap().unwrap(), [7][..]);
     }
 }
+
+#[tokio::test]
+async fn an_error_names_tls_or_a_proxy_header_where_the_bytes_look_like_one() {
+    for (bytes, hint) in [
+        (&b"\x15\x03\x03\0\x02\x02\x32"[..], "speak TLS"),
+        (b"\x16\x03\x01\x07\0\x01", "speak TLS"),
+        (b"PROXY TCP4 ", "PROXY header"),
+        (b"\r\n\r\n\0\r\nQUIT\n", "PROXY header"),
+    ] {
+        assert_says(Framed::new(bytes).recv_bytes().await.unwrap_err(), &[hint]);
+    }
+}

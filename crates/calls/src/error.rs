@@ -56,7 +56,7 @@ pub(crate) enum Cause {
 }
 
 fn last_failure(error: &Option<Arc<io::Error>>) -> String {
-    error.as_ref().map_or(String::new(), |error| format!(" (before that: {})", Causes(&**error)))
+    error.as_ref().map_or(String::new(), |error| format!(": {error}"))
 }
 
 impl Error {

@@ -277,7 +277,7 @@ impl Connector {
     where
         Greeting: Future<Output = io::Result<T>>,
     {
-        self.connect_as(endpoint, greeting).await
+        self.connect_as(endpoint, greeting, |_| {}).await
     }
 
     /// Like [`connect`](Self::connect), and takes `unix:PATH` too. The settings for TCP do not
@@ -291,7 +291,7 @@ impl Connector {
     ///
     /// As for [`connect`](Self::connect).
     pub async fn connect_any(&self, endpoint: impl ToEndpoint) -> Result<AnyStream, Error> {
-        self.connect_as(endpoint, |stream, _| futures::future::ok(stream)).await
+        self.connect_any_with(endpoint, |stream, _| futures::future::ok(stream)).await
     }
 
     /// Like [`connect_with_endpoint`](Self::connect_with_endpoint), and takes `unix:PATH` too.
@@ -311,20 +311,21 @@ impl Connector {
     where
         Greeting: Future<Output = io::Result<T>>,
     {
-        self.connect_as(endpoint, greeting).await
+        self.connect_as(endpoint, greeting, |_| {}).await
     }
 
-    async fn connect_as<S: SocketStream, T, Greeting>(
+    pub(crate) async fn connect_as<S: SocketStream, T, Greeting>(
         &self,
         endpoint: impl ToEndpoint,
         greeting: impl FnMut(S, Endpoint) -> Greeting,
+        on_failure: impl FnMut(&dyn Fn() -> Error),
     ) -> Result<T, Error>
     where
         Greeting: Future<Output = io::Result<T>>,
     {
         let endpoints = self.validate::<S>(endpoint)?;
         let span = tracing::debug_span!("connect", endpoint = %endpoints);
-        driver::run(self, endpoints, greeting).instrument(span).await
+        driver::run(self, endpoints, greeting, on_failure).instrument(span).await
     }
 
     pub(crate) fn validate<S: SocketStream>(

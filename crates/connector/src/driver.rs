@@ -21,10 +21,12 @@ use crate::error::Attempts;
 use crate::machine::{Action, Address, Machine, StepId};
 use crate::{Connector, Error, Step};
 
+/// After each step that fails, `on_failure` can ask what every address has done so far.
 pub(crate) async fn run<S: SocketStream, T, Greeting>(
     connector: &Connector,
     endpoints: EndpointList,
     mut greet: impl FnMut(S, Endpoint) -> Greeting,
+    mut on_failure: impl FnMut(&dyn Fn() -> Error),
 ) -> Result<T, Error>
 where
     Greeting: Future<Output = io::Result<T>>,
@@ -70,9 +72,7 @@ where
                 continue;
             }
             Action::GiveUp { timed_out } => {
-                let (attempts, elapsed) = (machine.attempts(), machine.elapsed(now));
-                let outcomes = machine.outcomes(now);
-                return Err(Attempts { endpoints, timed_out, attempts, elapsed, outcomes }.into());
+                return Err(report(&machine, &endpoints, timed_out, now));
             }
         };
 
@@ -92,6 +92,12 @@ where
             });
             let event = event.await;
             let timer_fired = matches!(event, Completion::Timer);
+            let has_failed = matches!(
+                event,
+                Completion::Resolved(_, Err(_))
+                    | Completion::Dialed(_, Err(_))
+                    | Completion::Greeted(_, Err(_))
+            );
             now = Instant::now().into_std();
             match event {
                 Completion::Timer => {}
@@ -106,12 +112,26 @@ where
                 Completion::Greeted(id, Err(error)) => machine.greeting_failed(id, error, now),
                 Completion::Greeted(_, Ok(greeted)) => return Ok(greeted),
             }
+            if has_failed {
+                on_failure(&|| report(&machine, &endpoints, false, now));
+            }
             in_flight.prune(&machine);
             if timer_fired || now < wake_at || in_flight.is_empty() {
                 break;
             }
         }
     }
+}
+
+fn report(
+    machine: &Machine,
+    endpoints: &EndpointList,
+    timed_out: bool,
+    now: std::time::Instant,
+) -> Error {
+    let (attempts, elapsed, outcomes) =
+        (machine.attempts(), machine.elapsed(now), machine.outcomes(now));
+    Attempts { endpoints: endpoints.clone(), timed_out, attempts, elapsed, outcomes }.into()
 }
 
 fn look_up(connector: &Connector, endpoint: &Endpoint) -> Lookup {

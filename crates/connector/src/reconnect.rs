@@ -171,7 +171,7 @@ impl<T> Reconnecting<T> {
     ///
     /// Cancel safe. A dial that is under way is dropped, and the next call begins another.
     pub async fn get(&mut self) -> Result<&mut T, Error> {
-        let connection = self.lend().await?;
+        let connection = self.lend(|_| {}).await?;
         Ok(self.connection.insert(connection))
     }
 
@@ -187,12 +187,18 @@ impl<T> Reconnecting<T> {
     }
 
     /// Like [`get`](Self::get), for an owner who may keep the connection after it counts as lost.
+    /// After each step that fails, `on_failure` can ask what every address has done so far.
     #[doc(hidden)]
-    pub async fn lend(&mut self) -> Result<T, Error> {
+    pub async fn lend(&mut self, on_failure: impl FnMut(&dyn Fn() -> Error)) -> Result<T, Error> {
         match self.connection.take() {
             Some(connection) => Ok(connection),
-            None => self.connect().await,
+            None => self.connect(on_failure).await,
         }
+    }
+
+    #[doc(hidden)]
+    pub fn endpoints(&self) -> &EndpointList {
+        &self.endpoints
     }
 
     /// Like [`lose`](Self::lose), for a connection that did its work, so the next needs no pause.
@@ -212,7 +218,7 @@ impl<T> Reconnecting<T> {
         self.lose(reason);
     }
 
-    async fn connect(&mut self) -> Result<T, Error> {
+    async fn connect(&mut self, on_failure: impl FnMut(&dyn Fn() -> Error)) -> Result<T, Error> {
         let (start, timeout) = (Instant::now(), self.connector.policy.timeout);
         let pause = self.next_dial.saturating_duration_since(start).min(timeout / 2);
         match pause {
@@ -225,9 +231,11 @@ impl<T> Reconnecting<T> {
             (self.greeting)(stream, endpoint.clone()).map_ok(|connection| (connection, endpoint))
         };
         let connected = if self.takes_unix {
-            connector.connect_any_with(&self.endpoints, greet).await
+            connector.connect_as(&self.endpoints, greet, on_failure).await
         } else {
-            connector.connect_with_endpoint(&self.endpoints, |tcp, to| greet(tcp.into(), to)).await
+            connector
+                .connect_as(&self.endpoints, |tcp: TcpStream, to| greet(tcp.into(), to), on_failure)
+                .await
         };
         let (connection, endpoint) = connected.inspect_err(|_| self.start_pause())?;
         self.report(Change::Connected { endpoint: endpoint.clone() });

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::BufMut;
 use musterpoint_util::RecvBuffer;
 
-use crate::error::{Cause, Error};
+use crate::error::{Cause, Error, hint};
 use crate::format::Format;
 
 #[derive(Default)]
@@ -41,6 +41,6 @@ impl Decoder {
             None => ("length prefix", prefix_len, unread.len()),
             Some(len) => ("frame", len, unread.len() - prefix_len),
         };
-        Err(Error::new(Cause::Truncated { part, expected, got }))
+        Err(Error::new(Cause::Truncated { part, expected, got, hint: hint(unread) }))
     }
 }

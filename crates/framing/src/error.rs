@@ -35,10 +35,10 @@ pub enum ErrorKind {
 pub(crate) enum Cause {
     #[error("cannot send a frame of {len} bytes: the limit is {limit}")]
     TooLong { len: usize, limit: usize },
-    #[error("the peer announced a frame of {len} bytes, outside the limit of 0 to {limit}")]
-    InvalidLength { len: i128, limit: usize },
-    #[error("the stream ended inside a {part}: expected {expected} bytes, got {got}")]
-    Truncated { part: &'static str, expected: usize, got: usize },
+    #[error("the peer announced a frame of {len} bytes, outside the limit of 0 to {limit}{hint}")]
+    InvalidLength { len: i128, limit: usize, hint: &'static str },
+    #[error("the stream ended inside a {part}: expected {expected} bytes, got {got}{hint}")]
+    Truncated { part: &'static str, expected: usize, got: usize, hint: &'static str },
     #[error("a frame has stalled: {got} more bytes came in {:?}, and {} are needed", min.period, min.bytes)]
     Stalled { got: usize, min: MinProgress },
     #[error("the stream failed: {0}")]
@@ -49,6 +49,19 @@ pub(crate) enum Cause {
     #[cfg(feature = "serde")]
     #[error("a frame of {len} bytes is not the expected {encoding} message: {problem}")]
     Decode { len: usize, encoding: &'static str, problem: String },
+}
+
+/// For an error about a frame that begins with `input`.
+#[cold]
+pub(crate) fn hint(input: &[u8]) -> &'static str {
+    match input {
+        // The start of an alert, and of a handshake.
+        [0x15 | 0x16, 3, 0..=4, ..] => "; the peer seems to speak TLS",
+        [b'P', b'R', b'O', b'X', ..] | [b'\r', b'\n', b'\r', b'\n', ..] => {
+            "; it seems to be a PROXY header"
+        }
+        _ => "",
+    }
 }
 
 impl Error {

@@ -1,4 +1,4 @@
-use crate::error::{Cause, Error};
+use crate::error::{Cause, Error, hint};
 
 /// How a frame's length is written before it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -74,7 +74,7 @@ impl Format {
         let limit = self.limit();
         match usize::try_from(len) {
             Ok(len) if len <= limit => Ok(Some(len)),
-            _ => Err(Error::new(Cause::InvalidLength { len, limit })),
+            _ => Err(Error::new(Cause::InvalidLength { len, limit, hint: hint(input) })),
         }
     }
 }

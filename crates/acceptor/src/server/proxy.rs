@@ -47,8 +47,10 @@ pub(super) fn parse(input: &[u8]) -> io::Result<Option<Header>> {
         Err(Error::BufferTooShort) => Ok(None),
         Err(_) => {
             let shown = Printable(&input[..input.len().min(32)]);
-            let message =
-                format!("it counts as a proxy, but began with no PROXY header: \"{shown}\"");
+            let message = format!(
+                "it is trusted as a proxy, so it must be set to send a header, as by HAProxy's \
+                 send-proxy, but it began with no PROXY header: \"{shown}\""
+            );
             Err(io::Error::new(io::ErrorKind::InvalidData, message))
         }
     }

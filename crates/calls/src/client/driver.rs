@@ -56,7 +56,6 @@ pub(super) async fn run<S, Request, Reply>(
             while let Err(panic) = catch_panic(driver.keep_connected(&mut server).map(Ok)).await {
                 let panic = Arc::new(panic);
                 queue.fail_all(&Cause::Unreachable(Arc::clone(&panic)));
-                queue.set_status(Status::Unconnected(Some(Arc::clone(&panic))));
                 driver.draining.clear();
                 server.lose(io::Error::other(panic));
             }
@@ -88,11 +87,14 @@ where
         &mut self,
         server: &mut Reconnecting<Typed<S, Reply, Request>>,
     ) -> Option<()> {
+        let queue = self.queue;
+        let explain = |why| queue.set_status(Status::Unconnected(Some(Arc::new(why))));
+        explain(io::Error::other(format!("no answer yet from {}", server.endpoints())));
         loop {
             self.drain_until(|this| !this.queue.is_empty()).await?;
             let connected = tokio::select! {
                 // Boxed, so that an idle client is small.
-                connected = Box::pin(server.lend()) => connected,
+                connected = Box::pin(server.lend(|so_far| explain(so_far().into()))) => connected,
                 None = self.drain_until(|_| false) => return None,
             };
             let reason = match connected {
