@@ -64,6 +64,12 @@ impl Acceptor {
     pub fn listeners(&self) -> &[TcpListener] {
         &self.listeners.tcp
     }
+
+    /// Whether it was bound to port 0, so that no client knows an earlier server at its address.
+    #[doc(hidden)]
+    pub fn has_new_ports(&self) -> bool {
+        self.listeners.has_new_ports
+    }
 }
 
 impl Acceptor<AnyStream> {

@@ -258,6 +258,7 @@ impl AcceptorBuilder {
         let mut listeners = Listeners::default();
         // Linux copies a listener's options to its connections, which saves five calls on each.
         listeners.options = cfg!(not(target_os = "linux")).then_some(self.binder.options);
+        listeners.has_new_ports = endpoints.iter().all(|endpoint| endpoint.ports() == (0..=0));
         for endpoint in endpoints {
             let addrs = self.addresses(endpoint).await?;
             #[cfg(all(unix, feature = "restart"))]
@@ -310,7 +311,7 @@ impl AcceptorBuilder {
     ) -> Result<bool, Cause> {
         let is_any = !sockets.is_empty();
         for socket in sockets {
-            into.options = Some(self.binder.options);
+            (into.options, into.has_new_ports) = (Some(self.binder.options), false);
             adopt::add(socket, self.binder.backlog, into)?;
         }
         Ok(is_any)

@@ -31,6 +31,8 @@ pub(crate) struct Listeners {
     pub(crate) endpoints: Vec<Endpoint>,
     /// The options to set on each accepted TCP socket, unless it inherits them from the listener.
     pub(crate) options: Option<SocketOptions>,
+    /// Whether the system has just picked every port.
+    pub(crate) has_new_ports: bool,
     /// Which listener is asked first, so that a busy one cannot starve the others.
     next: AtomicUsize,
     shortage_warnings: Throttle,

@@ -56,6 +56,8 @@ pub(crate) struct Connection {
     pub(crate) is_woken: bool,
     /// Whether its last turn left the driver nothing to do but to wait for input.
     pub(crate) is_idle: bool,
+    /// Whether a name that it watches has changed.
+    pub(crate) has_news: bool,
     pub(crate) hold: Option<Hold>,
     pub(crate) decoder: Decoder,
     /// The bytes of its unfinished request, and of its unread replies.
@@ -138,6 +140,7 @@ impl Connections {
             is_blocked: false,
             is_woken: false,
             is_idle: false,
+            has_news: false,
             hold: None,
             decoder: Decoder::default(),
             buffered: [0; 2],
@@ -237,6 +240,9 @@ pub enum CloseReason {
     /// The client has let the time that it gave in its last heartbeat pass.
     #[error("its heartbeats have stopped")]
     Silent,
+    /// The client has made a newer connection for its registrations, watches or locks.
+    #[error("it has been replaced by a newer connection")]
+    Replaced,
     /// The client does not read what the coordinator or the relay has to tell it.
     #[error("it has too many messages unread")]
     NotReading,

@@ -9,6 +9,7 @@ mod execute;
 mod intake;
 mod list_request;
 mod liveness;
+mod registry;
 mod relay;
 mod status_scan;
 mod turn;
@@ -39,6 +40,7 @@ use crate::kv::waits::Waits;
 pub use crate::memory::budget::Budget;
 use crate::memory::budget::PER_KEY;
 use crate::memory::ledger::{Ledger, Pool};
+use crate::registry::table::Table;
 use crate::relay::channels::Relay;
 use crate::relay::clients::ClientProcesses;
 pub use crate::wire::ConnectionId;
@@ -58,6 +60,12 @@ pub struct Config {
     pub reset_after: Option<Duration>,
     /// Whether the driver admits only one owner, whose user names may then differ between hosts.
     pub has_one_owner: bool,
+    /// The longest silence time of a lock's holder.
+    pub max_silence: Duration,
+    /// Whether no client can have known an earlier store at this one's address.
+    pub is_first: bool,
+    /// The time of day at the start, since 1970.
+    pub clock: Duration,
 }
 
 impl Default for Config {
@@ -70,6 +78,9 @@ impl Default for Config {
             max_buffered: four_gib,
             reset_after: None,
             has_one_owner: false,
+            max_silence: Duration::from_secs(10),
+            is_first: true,
+            clock: Duration::ZERO,
         }
     }
 }
@@ -91,6 +102,7 @@ pub struct Store {
     waits: Waits,
     groups: GroupTable,
     jobs: Coordinator,
+    registry: Table,
     liveness: Liveness,
     relay: Relay,
     processes: ClientProcesses,
@@ -131,6 +143,7 @@ impl Store {
             waits: Waits::default(),
             groups: GroupTable::new(Ledger::new(&pool)),
             jobs: Coordinator::default(),
+            registry: Table::new(config.max_silence, config.is_first, config.clock, now),
             liveness: Liveness::default(),
             relay: Relay::default(),
             processes: ClientProcesses::default(),
@@ -184,6 +197,8 @@ impl Store {
         self.jobs.close(id.index(), how == Departure::Silent, now);
         self.send_job_events(budget);
         self.groups.depart(id, how, &mut self.connections, budget);
+        self.registry.close(id);
+        self.registry.run(&mut self.connections, budget, now);
 
         let connection = &mut self.connections[id];
         // Nothing more is to wake it.
@@ -296,6 +311,7 @@ impl Store {
             + self.waits.cost()
             + self.groups.cost()
             + self.jobs.cost()
+            + self.registry.cost()
             + self.relay.cost()
     }
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 pub use crate::job::status::{Job, JobState, Launcher, Node, NodeState, Round, Workers};
 pub use crate::ranks::Ranks;
+pub use crate::registry::status::{Claimant, Name};
 
 /// What a store holds, and who is waiting for what.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -17,6 +18,8 @@ pub struct Status {
     pub jobs: Vec<Job>,
     /// The groups that are forming or running.
     pub groups: Vec<Group>,
+    /// The names that have registrations, watchers or a lock.
+    pub names: Vec<Name>,
     /// The pending waits and barrier arrivals: up to 131,072, and fewer if their keys are long.
     pub waits: Vec<Wait>,
     /// How many further waits there was no room for.
@@ -57,6 +60,14 @@ pub struct Totals {
     pub rounds: u64,
     /// How many of them have failed.
     pub failed_rounds: u64,
+    /// Registrations, under all names.
+    pub registrations: usize,
+    /// Watches of names.
+    pub watchers: usize,
+    /// Locks that are held.
+    pub lock_holders: usize,
+    /// Claims that wait for a lock.
+    pub lock_waiters: usize,
 }
 
 /// One group of the rendezvous layer.

@@ -63,6 +63,7 @@ pub mod op {
     pub const RELAY: u8 = 135;
     pub const PROOF: u8 = 136;
     pub const LIST_PREFIX: u8 = 137;
+    pub const REGISTRY: u8 = 138;
 }
 
 /// Why a well-formed request was not applied. The numbers are on the wire.
@@ -104,6 +105,9 @@ pub enum ProtocolViolation {
     /// The same for a job's message.
     #[error("a job message is invalid or out of turn")]
     JobMessage,
+    /// The same for a message about discovery or locks.
+    #[error("a registry message is invalid or out of turn")]
+    RegistryMessage,
     /// A message in postcard's encoding that cannot be decoded.
     #[error("a message is malformed")]
     Malformed,

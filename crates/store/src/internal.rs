@@ -37,13 +37,15 @@ pub async fn bind_reachable(endpoint: impl ToEndpoint) -> Result<Acceptor, Error
     let named = endpoint.to_endpoint_list().and_then(Endpoint::try_from);
     // Such as `localhost.localdomain` and `ip6-loopback`, which say what they are.
     let means_loopback = |name: String| name.contains("localhost") || name.contains("loopback");
+    let is_any_port = named.as_ref().is_ok_and(|name| name.ports() == (0..=0));
     let is_for_others =
         named.is_ok_and(|name| name.socket_addr().is_none() && !means_loopback(name.host()));
     let acceptor = Acceptor::bind(endpoint).await?;
     if !(is_for_others && is_loopback_only(&acceptor)) {
         return Ok(acceptor);
     }
-    let everywhere = SocketAddr::from((Ipv6Addr::UNSPECIFIED, acceptor.local_addr().port()));
+    let port = if is_any_port { 0 } else { acceptor.local_addr().port() };
+    let everywhere = SocketAddr::from((Ipv6Addr::UNSPECIFIED, port));
     drop(acceptor);
     Acceptor::bind(everywhere).await
 }

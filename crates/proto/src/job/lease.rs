@@ -11,7 +11,8 @@
 //!                                                             if nobody has           start
 //! ```
 //!
-//! So an outage of four fifths of the silence time is ridden out.
+//! So an outage of four fifths of the silence time is ridden out. The holder of a lock has the same
+//! lease, from the last heartbeat that its store has answered.
 
 use std::time::{Duration, Instant};
 
@@ -37,7 +38,8 @@ impl Lease {
         Self { end: start + time.min(self.silence), ..self }
     }
 
-    pub(super) fn renew_at(self) -> Instant {
+    /// When its holder asks for another.
+    pub fn renew_at(self) -> Instant {
         self.percent_before_end(90)
     }
 
@@ -60,7 +62,8 @@ impl Lease {
         self.percent_before_end(1)
     }
 
-    pub(super) fn end(self) -> Instant {
+    /// When another may take the holder's place.
+    pub fn end(self) -> Instant {
         self.end
     }
 

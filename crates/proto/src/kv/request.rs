@@ -1,5 +1,6 @@
 //! Decodes requests without copying them, however they are split.
 
+use crate::registry::message::MAX_REGISTRY_CALL_LEN;
 use crate::wire::MAX_RELAY_CALL_LEN;
 use crate::wire::{Fields, Limits, ProtocolViolation, op};
 
@@ -36,6 +37,7 @@ pub enum Request<'a> {
     Heartbeat { millis: u64 },
     Relay { call: &'a [u8] },
     ListPrefix { prefix: &'a [u8] },
+    Registry { call: &'a [u8] },
 }
 
 /// The keys of a request, or its keys and values in turn.
@@ -127,6 +129,9 @@ impl Decoder {
                 Request::Relay { call: at.field("relay message length", MAX_RELAY_CALL_LEN)? }
             }
             op::LIST_PREFIX => Request::ListPrefix { prefix: at.key()? },
+            op::REGISTRY => Request::Registry {
+                call: at.field("registry message length", MAX_REGISTRY_CALL_LEN)?,
+            },
             other => return Err(ProtocolViolation::Opcode(other).into()),
         };
         Ok((request, at.position))

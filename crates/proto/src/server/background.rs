@@ -28,7 +28,9 @@ impl Store {
     /// anything to do.
     #[inline]
     pub fn has_background_work(&self) -> bool {
-        !self.connections.events.is_empty() || self.has_unfinished_work()
+        !self.connections.events.is_empty()
+            || self.has_unfinished_work()
+            || self.registry.has_work()
     }
 
     /// Does some of the work that turns have left.
@@ -60,6 +62,7 @@ impl Store {
         }
         self.run_waits(&mut spare);
         self.keyspace.clean_up(&mut spare);
+        self.registry.run(&mut self.connections, &mut spare, now);
         budget.spend(spare.spent());
         self.settle(now);
     }
@@ -77,6 +80,7 @@ impl Store {
             liveness,
             self.groups.next_timeout(),
             self.jobs.next_timeout(),
+            self.registry.next_timeout(),
         ]
         .into_iter()
         .flatten()
@@ -100,6 +104,7 @@ impl Store {
             self.connections.close_soon(id, CloseReason::Silent);
         }
         self.groups.handle_timeout(&mut self.connections, now);
+        self.registry.handle_timeout(&mut self.connections, now);
         self.jobs.handle_timeout(now);
         self.send_job_events(&mut { Budget::FULL });
         self.settle(now);

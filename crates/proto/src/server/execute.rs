@@ -161,6 +161,10 @@ impl Store {
                 self.jobs.handle_input(id.index(), call, has_room, ex.now)?;
                 self.send_job_events(ex.budget);
             }
+            Request::Registry { call } => {
+                require_hello(op::REGISTRY)?;
+                self.registry_call(decode(call)?, ex)?;
+            }
             Request::Relay { call } => {
                 require_hello(op::RELAY)?;
                 self.relay_call(decode(call)?, ex)?;

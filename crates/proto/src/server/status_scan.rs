@@ -34,7 +34,7 @@ pub(super) struct SurveyQueue {
     requesters: Vec<ConnectionId>,
 }
 
-/// A pass over the jobs, the groups and the waits. They may change between its steps.
+/// A pass over the jobs, the groups, the names and the waits. They may change between its steps.
 #[derive(Debug)]
 pub struct StatusScan {
     number: u32,
@@ -42,6 +42,7 @@ pub struct StatusScan {
     /// Where the jobs that are still to be described begin, unless there are none.
     next_job: Option<Bound<Arc<str>>>,
     next_group: usize,
+    next_name: Option<Bound<Arc<str>>>,
     next_wait: usize,
     listed_waits: usize,
     /// How many more bytes the report may take.
@@ -60,6 +61,7 @@ impl StatusScan {
             requesters,
             next_job: Some(Bound::Unbounded),
             next_group: 0,
+            next_name: Some(Bound::Unbounded),
             next_wait: 0,
             listed_waits: 0,
             room,
@@ -79,6 +81,7 @@ impl Store {
     /// The counts for the whole store.
     pub fn totals(&self, now: Instant) -> Totals {
         let ([jobs, job_nodes], [rounds, failed_rounds]) = self.jobs.counts();
+        let claims = self.registry.counts();
         Totals {
             uptime_seconds: now.saturating_duration_since(self.started).as_secs(),
             clients: self.clients,
@@ -95,6 +98,10 @@ impl Store {
             job_nodes,
             rounds,
             failed_rounds,
+            registrations: claims.entries,
+            watchers: claims.watchers,
+            lock_holders: claims.holders,
+            lock_waiters: claims.waiters,
         }
     }
 
@@ -104,6 +111,7 @@ impl Store {
             totals: self.totals(now),
             jobs: vec![],
             groups: vec![],
+            names: vec![],
             waits: vec![],
             unlisted_waits: 0,
         }
@@ -122,7 +130,7 @@ impl Store {
         StatusScan::new(std::mem::replace(&mut self.scans, next), room)
     }
 
-    /// Adds further jobs, groups and waits to `status`, and gives whether the scan is complete.
+    /// Adds further jobs, groups, names and waits to `status`, and gives whether the scan is complete.
     pub fn run_scan(
         &self,
         scan: &mut StatusScan,
@@ -150,6 +158,13 @@ impl Store {
                     let ranges: usize = ranks.iter().map(|ranks| ranks.range_count()).sum();
                     scan.admit(group.name.len() + 9 * ranges, budget)
                 }));
+            } else if let Some(after) = scan.next_name.take() {
+                if let Some((key, name)) =
+                    self.registry.describe(after.as_ref().map(|key| &**key), now)
+                {
+                    scan.next_name = Some(Bound::Excluded(key));
+                    status.names.extend(scan.admit(name.text_len(), budget).then_some(name));
+                }
             } else if scan.next_wait < self.waits.slots() {
                 let wait = self.waits.get(scan.next_wait);
                 scan.next_wait += 1;

@@ -78,9 +78,12 @@ impl Store {
     ) -> Result<Stop, CloseReason> {
         self.connections[id].is_woken = true;
         let stop = self.run_requests(id, turn);
-        let connection = &mut self.connections[id];
-        connection.is_woken = false;
-        connection.is_idle = matches!(stop, Ok(Stop::NeedsInput(_))) && turn.output.is_empty();
+        let needs_input = matches!(stop, Ok(Stop::NeedsInput(_)));
+        self.connections[id].is_woken = false;
+        if needs_input && self.connections[id].has_news {
+            self.send_news(id, turn);
+        }
+        self.connections[id].is_idle = needs_input && turn.output.is_empty();
         self.settle(turn.now);
         let stop = stop?;
         self.set_buffered(id, OUTPUT, 0)?;
@@ -240,8 +243,8 @@ impl Store {
 }
 
 fn uses_keyspace(request: Request<'_>) -> bool {
-    use Request::{Group, Heartbeat, Job, Ping};
-    !matches!(request, Ping { .. } | Group { .. } | Job { .. } | Heartbeat { .. })
+    use Request::{Group, Heartbeat, Job, Ping, Registry};
+    !matches!(request, Ping { .. } | Group { .. } | Job { .. } | Heartbeat { .. } | Registry { .. })
         && !only_observes(request)
 }
 

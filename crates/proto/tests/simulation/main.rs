@@ -11,6 +11,9 @@ mod members;
 mod memory;
 mod model;
 mod network;
+mod registry;
+mod registry_cases;
+mod registry_world;
 mod replies;
 
 use dice::Dice;
@@ -43,4 +46,14 @@ fn the_memory_limit_is_exact() {
 #[test]
 fn groups_keep_their_promises() {
     run_histories(2000, groups::keep_their_promises);
+}
+
+#[test]
+fn locks_have_one_holder_and_watchers_come_to_the_true_set() {
+    run_histories(600, registry::keeps_its_promises);
+}
+
+#[test]
+fn a_restart_shows_watchers_no_false_removal() {
+    run_histories(300, registry::restarts_remove_nothing);
 }

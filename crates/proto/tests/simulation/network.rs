@@ -65,6 +65,11 @@ impl Network {
         Self { store, now, peers, longest_step: 0, total_work: 0, resets: 0, owners, tokens: 0 }
     }
 
+    /// Puts a new store in the place of one whose connections have all been closed.
+    pub(crate) fn restart(&mut self, config: Config) {
+        self.store = Store::new(config, self.now);
+    }
+
     /// Connects a client. A native one says HELLO, and the reply is discarded.
     pub(crate) fn connect(&mut self, speaks: Speaks) -> usize {
         let index = self.peers.len();

@@ -1,5 +1,5 @@
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use musterpoint_acceptor::{Acceptor, Cidr};
 use musterpoint_proto::server::Config;
@@ -121,6 +121,15 @@ impl ServerBuilder {
         Self { greeting_timeout, ..self }
     }
 
+    /// The longest silence time that a lock's holder may have. The default is 10 s.
+    ///
+    /// A store cannot know who held its locks before it started, so it grants none for this long,
+    /// unless it was bound to port 0. Lower it only across a restart at which no lock is held.
+    pub fn max_silence(mut self, silence: Duration) -> Self {
+        self.config.max_silence = silence;
+        self
+    }
+
     /// Forgets everything once the last client has been gone for `delay`.
     pub fn reset_when_idle(mut self, delay: Duration) -> Self {
         self.config.reset_after = Some(delay);
@@ -141,7 +150,10 @@ impl ServerBuilder {
             security: self.security,
             owner: has_one_owner.then(|| OwnerCheck::new(self.is_for_round)),
         };
-        let shared = Arc::new(Shared::new(Config { has_one_owner, ..self.config }, access));
+        let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let config =
+            Config { has_one_owner, is_first: acceptor.has_new_ports(), clock, ..self.config };
+        let shared = Arc::new(Shared::new(config, access));
         let (running, stop) = oneshot::channel();
         let server = musterpoint_acceptor::Server::new(acceptor)
             .greeting_timeout(self.greeting_timeout)

@@ -15,6 +15,7 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::BufMut;
+use musterpoint_proto::registry::HangUp;
 use musterpoint_proto::server::{Budget, CloseReason, ConnectionId, Output, Stop, Turn};
 use musterpoint_proto::wire::Departure;
 use musterpoint_transport::Stream;
@@ -61,6 +62,7 @@ pub(super) fn serve(
         has_handle: false,
         is_check_due: false,
         fell_silent: false,
+        hang_up: None,
     };
     async move {
         let result = match file_limit {
@@ -85,6 +87,8 @@ struct Connection {
     /// Whether it is to look for a [`dead_host`].
     is_check_due: bool,
     fell_silent: bool,
+    /// Set if it is the client who has ended the connection.
+    hang_up: Option<HangUp>,
 }
 
 /// Why a connection stops working although its socket may be ready.
@@ -107,7 +111,7 @@ impl Connection {
                     tokio::task::yield_now().await;
                 }
                 Pause::Queue => permit = Box::pin(shared.full_turn.acquire()).await.ok(),
-                Pause::Closed => return Ok(()),
+                Pause::Closed => return Err(io::ErrorKind::UnexpectedEof.into()),
             }
         }
     }
@@ -115,11 +119,14 @@ impl Connection {
     fn fail(&mut self, error: io::Error) -> io::Result<()> {
         use io::ErrorKind::*;
         self.fell_silent = matches!(error.kind(), HostUnreachable | NetworkUnreachable | TimedOut);
-        match error.kind() {
-            // Exiting without closing is the usual way for a client to leave.
-            BrokenPipe | ConnectionReset | UnexpectedEof => Ok(()),
-            _ => Err(error),
-        }
+        self.hang_up = match error.kind() {
+            // A write fails so when the client's FIN came before its RST.
+            BrokenPipe | UnexpectedEof => Some(HangUp::Closed),
+            ConnectionReset => Some(HangUp::Reset),
+            _ => return Err(error),
+        };
+        // Exiting without a word is the usual way for a client to leave.
+        Ok(())
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, has_permit: bool) -> Poll<io::Result<Pause>> {
@@ -269,6 +276,7 @@ impl Drop for Connection {
         let how = if self.fell_silent { Departure::Silent } else { Departure::Disconnected };
         let mut state = self.shared.lock();
         state.handles.remove(self.id);
+        self.hang_up.into_iter().for_each(|how| state.store.note_hang_up(self.id, how));
         state.store.close(self.id, how, &mut { Budget::SMALL }, Instant::now());
         self.shared.follow_up(&mut state);
     }

@@ -10,7 +10,7 @@ use serde_json::ser::{CompactFormatter, Formatter};
 use crate::status::Status;
 
 /// The arrays of a [`Status`], in the order in which a scan fills them.
-const ARRAYS: [&str; 3] = ["jobs", "groups", "waits"];
+const ARRAYS: [&str; 4] = ["jobs", "groups", "names", "waits"];
 const INFALLIBLE: &str = "a status has only text for keys, and is written to memory";
 
 /// A [`Status`] whose JSON is still being written.
@@ -55,7 +55,8 @@ impl StatusWriter {
     fn write_step(&mut self, found: &Status) -> io::Result<()> {
         found.jobs.iter().try_for_each(|job| self.write_item(0, job))?;
         found.groups.iter().try_for_each(|group| self.write_item(1, group))?;
-        found.waits.iter().try_for_each(|wait| self.write_item(2, wait))
+        found.names.iter().try_for_each(|name| self.write_item(2, name))?;
+        found.waits.iter().try_for_each(|wait| self.write_item(3, wait))
     }
 
     fn write_end(&mut self, unlisted_waits: usize) -> io::Result<()> {
