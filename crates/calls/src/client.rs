@@ -69,7 +69,7 @@ where
     ///
     /// When a server begins to close, new calls go to a new connection while those in flight
     /// finish, so none fails. The same happens if a call is given up after 10 s with no word from
-    /// the server.
+    /// the server, or if the server is taken off the registered name that led to it.
     ///
     /// # Panics
     ///

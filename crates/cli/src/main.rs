@@ -2,6 +2,8 @@
 
 mod allocator;
 mod failure;
+#[cfg(unix)]
+mod hold;
 mod http;
 mod inherit;
 mod join;
@@ -20,6 +22,7 @@ mod status;
 mod tls;
 #[cfg(unix)]
 mod torchrun;
+mod watch;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -41,6 +44,8 @@ Examples:
   musterpoint run -n 4 -- python train.py        Four local ranks around a fresh store
   musterpoint torchrun --nnodes 2 ... train.py   A torchrun command line, as it is
   musterpoint join job-7 --size 80               Meet 79 others, or learn who is missing
+  musterpoint register db node-3:5432 -- ./db    List a service for as long as it runs
+  musterpoint lock backup -- ./backup            Run one at a time, across machines
   musterpoint status --watch                     See who waits for what
   musterpoint serve --listen 127.0.0.1:29500     A store for PyTorch or anything else
   musterpoint kv get leader --timeout 1m         Wait for a key and print its value
@@ -64,6 +69,11 @@ enum Command {
     #[cfg(unix)]
     Torchrun(torchrun::Args),
     Join(join::Args),
+    #[cfg(unix)]
+    Register(hold::RegisterArgs),
+    Watch(watch::Args),
+    #[cfg(unix)]
+    Lock(hold::LockArgs),
     Status(status::Args),
     #[cfg(unix)]
     Stacks(stacks::Args),
@@ -79,7 +89,7 @@ Hosts that share a home folder need no set-up. On others, set the variable or co
     Completions {
         shell: clap_complete::Shell,
     },
-    /// Started by `run`, and of no use by itself
+    /// Started by `run`, `register` and `lock`, and of no use by itself
     #[cfg(unix)]
     #[command(hide = true)]
     Watchdog,
@@ -125,6 +135,11 @@ fn execute(Cli { command, store }: Cli) -> Result<ExitCode> {
         #[cfg(unix)]
         Command::Watchdog => musterpoint_launcher::run_watchdog(),
         Command::Join(args) => block_on_client(join::join(args, store))?,
+        #[cfg(unix)]
+        Command::Register(args) => return block_on(hold::register(args, store)),
+        Command::Watch(args) => block_on_client(watch::watch(args, store))?,
+        #[cfg(unix)]
+        Command::Lock(args) => return block_on(hold::lock(args, store)),
         Command::Status(args) => block_on_client(status::status(args, store))?,
         #[cfg(unix)]
         Command::Stacks(args) => block_on_client(stacks::stacks(args, store))?,

@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use musterpoint::acceptor::Cidr;
+use musterpoint::rendezvous::{Registry, RegistryBuilder};
 use musterpoint::socket::internal::host_and_port;
 use musterpoint::store::internal::allowed_by_variable;
 use musterpoint::store::{Client, ClientBuilder};
@@ -17,7 +18,7 @@ use crate::tls::TlsOptions;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Store")]
 pub(crate) struct StoreOptions {
-    /// The store to use, or a list of where it may be. For jobs, also etcd://HOST:PORT,… [default: $MUSTERPOINT_STORE, then $MASTER_ADDR and $MASTER_PORT, then
+    /// The store to use, or a list of where it may be. For jobs, discovery and locks, also etcd://HOST:PORT,… [default: $MUSTERPOINT_STORE, then $MASTER_ADDR and $MASTER_PORT, then
     /// 127.0.0.1:29500]
     #[arg(long, global = true, value_name = "ENDPOINT", value_parser = location::Parser)]
     store: Option<Location>,
@@ -30,7 +31,7 @@ impl StoreOptions {
         match self.given_or(None)? {
             Location::Store(endpoints) => Ok(endpoints),
             Location::Etcd(etcd) => Err(Failure::usage(format!(
-                "{etcd} is for run, status and stacks; this command needs a store's own address"
+                "{etcd} is for run, status, stacks, register, watch and lock; this command needs a store's own address"
             ))),
         }
     }
@@ -57,6 +58,14 @@ impl StoreOptions {
         };
         location::parse(&text)
             .map_err(|error| Failure::usage(format!("MUSTERPOINT_STORE: {error}")))
+    }
+
+    pub(crate) fn registry(&self, builder: RegistryBuilder) -> Result<Registry> {
+        let registry = match self.location_or(None)? {
+            Location::Store(endpoints) => builder.security(self.tls.security()?).open(endpoints),
+            Location::Etcd(etcd) => builder.open_etcd(*etcd),
+        };
+        registry.map_err(Failure::usage)
     }
 
     pub(crate) fn client(&self, timeout: Duration) -> Result<ClientBuilder> {
@@ -105,7 +114,7 @@ pub(crate) fn number<T: FromStr<Err: std::fmt::Display>>(
     text.trim().parse().map_err(|error| format!("{error}"))
 }
 
-/// The name of a job or a group. An empty one would be shared with whoever makes the same mistake.
+/// The name of a job, a group or a lock. An empty one would be shared with whoever makes the same mistake.
 pub(crate) fn name(text: &str) -> std::result::Result<String, &'static str> {
     match text.trim() {
         "" => Err("the name is empty; is a shell variable unset?"),

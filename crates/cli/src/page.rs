@@ -1,6 +1,7 @@
 //! The live page: a store's status as HTML, which fetches itself again.
 
 mod grid;
+mod names;
 
 use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, html};
@@ -53,8 +54,9 @@ pub(crate) fn render(status: &Status) -> String {
                     (more(jobs.len(), JOBS_SHOWN, "more job"))
                     @for group in groups.iter().take(GROUPS_SHOWN) { (group_section(group)) }
                     (more(groups.len(), GROUPS_SHOWN, "more group"))
+                    (names::sections(&status.names))
                     @if !waits.is_empty() { section { h2 { "Waiting for keys" } pre { (waits) } } }
-                    @if jobs.is_empty() && groups.is_empty() && waits.is_empty() {
+                    @if jobs.is_empty() && groups.is_empty() && status.names.is_empty() && waits.is_empty() {
                         section { p { "No job or group is here, and nobody is waiting. Start one with " code { "musterpoint run --nodes N --store ADDRESS" } "." } }
                     }
                 }

@@ -71,6 +71,9 @@ struct Limits {
     /// How long a new connection may take to identify itself
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = time_limit)]
     greeting_timeout: Duration,
+    /// The longest --silence of a lock's holder. No lock is granted for this long after the start
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = time_limit)]
+    max_silence: Duration,
 }
 
 impl Limits {
@@ -83,6 +86,7 @@ impl Limits {
             .max_request_len(self.max_request_len)
             .max_request_keys(self.max_request_keys)
             .greeting_timeout(self.greeting_timeout)
+            .max_silence(self.max_silence)
     }
 }
 

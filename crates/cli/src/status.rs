@@ -2,10 +2,11 @@ use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use musterpoint::EndpointList;
+use musterpoint::store::ClientBuilder;
 use musterpoint::store::status::Status;
 use musterpoint_launcher::{Location, report};
 
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::location::statuses;
 use crate::options::{StoreOptions, duration};
 use crate::{json_line, print};
@@ -13,7 +14,7 @@ use crate::{json_line, print};
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
-/// Show the jobs and groups, who waits for which keys, and totals
+/// Show the jobs, groups, registrations and locks, who waits for which keys, and totals
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -39,14 +40,7 @@ pub(crate) async fn status(args: Args, options: StoreOptions) -> Result {
         (true, false) => "\n",
     };
     loop {
-        let (mut text, mut failures) = (String::new(), Vec::new());
-        for answer in statuses(&location, None, client.clone(), args.timeout).await {
-            match answer {
-                Ok((_, status)) if args.json => text += &json_line(&status)?,
-                Ok((endpoint, status)) => text += &describe(&endpoint, &status),
-                Err(failure) => failures.push(failure),
-            }
-        }
+        let (text, mut failures) = look(&location, &client, &args).await?;
         if !text.is_empty() {
             print(format!("{separator}{text}"))?;
         }
@@ -61,7 +55,40 @@ pub(crate) async fn status(args: Args, options: StoreOptions) -> Result {
     }
 }
 
+/// What there is to print, and why the rest is missing.
+async fn look(
+    location: &Location,
+    client: &ClientBuilder,
+    args: &Args,
+) -> Result<(String, Vec<Failure>)> {
+    let (mut text, mut failures) = (String::new(), Vec::new());
+    if let Location::Etcd(etcd) = location {
+        match tokio::try_join!(etcd.names(args.timeout), etcd.coordinators(args.timeout)) {
+            Err(error) => return Ok((text, vec![error.into()])),
+            Ok((names, _)) if names.is_empty() => {}
+            Ok((names, jobs)) => {
+                text = match args.json {
+                    true => json_line(&serde_json::json!({ "names": names }))?,
+                    false => format!("{etcd}\n{}", report::names(&names)),
+                };
+                if jobs.is_empty() {
+                    return Ok((text, failures));
+                }
+            }
+        }
+    }
+    for answer in statuses(location, None, client.clone(), args.timeout).await {
+        match answer {
+            Ok((_, status)) if args.json => text += &json_line(&status)?,
+            Ok((endpoint, status)) => text += &describe(&endpoint, &status),
+            Err(failure) => failures.push(failure),
+        }
+    }
+    Ok((text, failures))
+}
+
 fn describe(store: &EndpointList, status: &Status) -> String {
-    let (jobs, waiting) = (report::jobs(status), report::waiting(status, report::by_address));
-    format!("{}\n{jobs}{waiting}", report::totals(store, &status.totals))
+    let (jobs, names) = (report::jobs(status), report::names(&status.names));
+    let waiting = report::waiting(status, report::by_address);
+    format!("{}\n{jobs}{names}{waiting}", report::totals(store, &status.totals))
 }

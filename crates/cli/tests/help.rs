@@ -18,9 +18,10 @@ fn the_version_is_the_packages() {
 
 #[test]
 fn every_command_shows_an_example_of_itself() {
-    let commands = ["serve", "join", "status", "kv", "probe", "completions"];
-    for command in
-        commands.into_iter().chain(["run", "stacks", "torchrun"].into_iter().filter(|_| cfg!(unix)))
+    let commands = ["serve", "join", "status", "kv", "probe", "watch", "completions"];
+    for command in commands
+        .into_iter()
+        .chain(["run", "register", "lock", "stacks", "torchrun"].into_iter().filter(|_| cfg!(unix)))
     {
         let help = stdout(&[command, "--help"]);
         let (_, examples) = help.split_once("\nExample").expect(&help);

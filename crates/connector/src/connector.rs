@@ -3,13 +3,13 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use musterpoint_socket::internal::{destinations_of, or_recv_buffer_size};
+use musterpoint_socket::internal::or_recv_buffer_size;
 use musterpoint_socket::{
-    AnyStream, Endpoint, EndpointList, Family, Resolver, SocketOptions, SocketStream, ToEndpoint,
+    AnyStream, Endpoint, Family, Resolver, SocketOptions, SocketStream, ToEndpoint,
 };
 use tokio::net::{TcpSocket, TcpStream};
-use tracing::Instrument;
 
+use crate::destination::Destination;
 use crate::error::Cause;
 use crate::machine::Policy;
 use crate::{Error, Retry, driver};
@@ -197,6 +197,7 @@ impl Connector {
     ///
     /// Given a list, such as `a:7000,b:7000`, it connects to any one entry. Each starts once the
     /// one before has failed or has had its [`stagger`](Self::stagger), and all share the deadline.
+    /// A name from a registry is such a list, and is followed as it changes.
     ///
     /// # Errors
     ///
@@ -314,7 +315,9 @@ impl Connector {
         self.connect_as(endpoint, greeting, |_| {}).await
     }
 
-    pub(crate) async fn connect_as<S: SocketStream, T, Greeting>(
+    /// After each step that fails, `on_failure` can ask what every address has done so far.
+    #[doc(hidden)]
+    pub async fn connect_as<S: SocketStream, T, Greeting>(
         &self,
         endpoint: impl ToEndpoint,
         greeting: impl FnMut(S, Endpoint) -> Greeting,
@@ -323,16 +326,15 @@ impl Connector {
     where
         Greeting: Future<Output = io::Result<T>>,
     {
-        let endpoints = self.validate::<S>(endpoint)?;
-        let span = tracing::debug_span!("connect", endpoint = %endpoints);
-        driver::run(self, endpoints, greeting, on_failure).instrument(span).await
+        let mut destination = self.validate::<S>(endpoint)?;
+        driver::run(self, &mut destination, greeting, on_failure).await
     }
 
     pub(crate) fn validate<S: SocketStream>(
         &self,
         endpoints: impl ToEndpoint,
-    ) -> Result<EndpointList, Cause> {
-        let endpoints = destinations_of::<S>(endpoints).map_err(Cause::Endpoint)?;
+    ) -> Result<Destination, Cause> {
+        let endpoints = Destination::new::<S>(endpoints).map_err(Cause::Endpoint)?;
         match (self.family, self.local_addr) {
             (Family::Ipv4Only, Some(SocketAddr::V6(_)))
             | (Family::Ipv6Only, Some(SocketAddr::V4(_))) => {

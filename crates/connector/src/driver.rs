@@ -10,21 +10,34 @@ use std::task::{Context, Poll};
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt, future};
 use musterpoint_socket::internal::{endpoints_of, order_addresses};
-use musterpoint_socket::{
-    AnyStream, Endpoint, EndpointList, Family, Resolver, SocketStream, SystemResolver,
-};
+use musterpoint_socket::{AnyStream, Endpoint, Family, Resolver, SocketStream, SystemResolver};
 use musterpoint_util::expiry;
 use tokio::time::{Instant, sleep_until};
+use tracing::Instrument;
 
+use crate::destination::Destination;
 use crate::dial;
 use crate::error::Attempts;
 use crate::machine::{Action, Address, Machine, StepId};
 use crate::{Connector, Error, Step};
 
 /// After each step that fails, `on_failure` can ask what every address has done so far.
-pub(crate) async fn run<S: SocketStream, T, Greeting>(
+pub(crate) fn run<S: SocketStream, T, Greeting>(
     connector: &Connector,
-    endpoints: EndpointList,
+    destination: &mut Destination,
+    greet: impl FnMut(S, Endpoint) -> Greeting,
+    on_failure: impl FnMut(&dyn Fn() -> Error),
+) -> impl Future<Output = Result<T, Error>>
+where
+    Greeting: Future<Output = io::Result<T>>,
+{
+    let span = tracing::debug_span!("connect", endpoint = %destination);
+    drive(connector, destination, greet, on_failure).instrument(span)
+}
+
+async fn drive<S: SocketStream, T, Greeting>(
+    connector: &Connector,
+    endpoints: &mut Destination,
     mut greet: impl FnMut(S, Endpoint) -> Greeting,
     mut on_failure: impl FnMut(&dyn Fn() -> Error),
 ) -> Result<T, Error>
@@ -33,7 +46,12 @@ where
 {
     let family = connector.usable_family();
     let mut now = Instant::now().into_std();
-    let mut machine = Machine::new(connector.policy, &endpoints, now);
+    endpoints.refresh();
+    let mut machine = Machine::new(connector.policy, endpoints.first(), now);
+    if endpoints.is_followed() {
+        machine.follow(endpoints.first(), endpoints.is_known(), now);
+        on_failure(&|| report(&machine, endpoints, false, now));
+    }
     let mut in_flight = InFlight { lookups: Vec::new(), dials: Vec::new(), greetings: Vec::new() };
     loop {
         let wake_at = match machine.next_action(now) {
@@ -60,8 +78,8 @@ where
                 continue;
             }
             Action::ReportWaiting => {
-                let outcomes: Vec<_> =
-                    machine.outcomes(now).iter().map(|o| o.to_string()).collect();
+                let outcomes = machine.outcomes(now).into_iter().map(|o| o.to_string());
+                let outcomes: Vec<_> = outcomes.chain(endpoints.remark().map(Into::into)).collect();
                 tracing::warn!(
                     endpoint = %endpoints,
                     attempts = machine.attempts(),
@@ -72,12 +90,12 @@ where
                 continue;
             }
             Action::GiveUp { timed_out } => {
-                return Err(report(&machine, &endpoints, timed_out, now));
+                return Err(report(&machine, endpoints, timed_out, now));
             }
         };
 
         in_flight.prune(&machine);
-        if in_flight.is_empty() {
+        if in_flight.is_empty() && !endpoints.is_followed() {
             sleep_until(wake_at.into()).await;
             now = Instant::now().into_std();
             continue;
@@ -87,6 +105,9 @@ where
         let mut timer = pin!(expiry(wake_at.into()));
         loop {
             let event = poll_fn(|cx| match in_flight.poll(cx) {
+                Poll::Pending if now < wake_at && endpoints.poll_change(cx).is_ready() => {
+                    Poll::Ready(Completion::Listed)
+                }
                 Poll::Pending => timer.as_mut().poll(cx).map(|()| Completion::Timer),
                 finished => finished,
             });
@@ -94,13 +115,15 @@ where
             let timer_fired = matches!(event, Completion::Timer);
             let has_failed = matches!(
                 event,
-                Completion::Resolved(_, Err(_))
+                Completion::Listed
+                    | Completion::Resolved(_, Err(_))
                     | Completion::Dialed(_, Err(_))
                     | Completion::Greeted(_, Err(_))
             );
             now = Instant::now().into_std();
             match event {
                 Completion::Timer => {}
+                Completion::Listed => machine.follow(endpoints.first(), endpoints.is_known(), now),
                 Completion::Resolved(id, found) => machine.resolved(id, found.map(over_tcp)),
                 Completion::Dialed(id, Err(error)) => machine.dial_failed(id, error),
                 Completion::Dialed(id, Ok(stream)) => {
@@ -113,7 +136,7 @@ where
                 Completion::Greeted(_, Ok(greeted)) => return Ok(greeted),
             }
             if has_failed {
-                on_failure(&|| report(&machine, &endpoints, false, now));
+                on_failure(&|| report(&machine, endpoints, false, now));
             }
             in_flight.prune(&machine);
             if timer_fired || now < wake_at || in_flight.is_empty() {
@@ -125,13 +148,14 @@ where
 
 fn report(
     machine: &Machine,
-    endpoints: &EndpointList,
+    endpoints: &Destination,
     timed_out: bool,
     now: std::time::Instant,
 ) -> Error {
     let (attempts, elapsed, outcomes) =
         (machine.attempts(), machine.elapsed(now), machine.outcomes(now));
-    Attempts { endpoints: endpoints.clone(), timed_out, attempts, elapsed, outcomes }.into()
+    let (name, remark) = (endpoints.to_string(), endpoints.remark().map(Into::into));
+    Attempts { name, remark, timed_out, attempts, elapsed, outcomes }.into()
 }
 
 fn look_up(connector: &Connector, endpoint: &Endpoint) -> Lookup {
@@ -159,6 +183,7 @@ fn over_tcp(addrs: Vec<SocketAddr>) -> Vec<Address> {
 
 enum Completion<T> {
     Timer,
+    Listed,
     Resolved(StepId, io::Result<Vec<SocketAddr>>),
     Dialed(StepId, io::Result<AnyStream>),
     Greeted(StepId, io::Result<T>),

@@ -1,7 +1,7 @@
 use std::time::Duration;
 use std::{fmt, io};
 
-use musterpoint_socket::{EndpointError, EndpointList};
+use musterpoint_socket::EndpointError;
 use musterpoint_util::{IoCause, debug_as_display};
 
 use crate::Outcome;
@@ -101,6 +101,7 @@ impl From<Error> for io::Error {
         let kind = match (error.kind(), error.outcomes().last()) {
             (ErrorKind::TimedOut, _) => io::ErrorKind::TimedOut,
             (_, Some(last)) => last.error.kind(),
+            (ErrorKind::Failed, None) => io::ErrorKind::NotFound,
             (_, None) => io::ErrorKind::InvalidInput,
         };
         Self::new(kind, error)
@@ -109,7 +110,10 @@ impl From<Error> for io::Error {
 
 #[derive(Debug)]
 pub(crate) struct Attempts {
-    pub(crate) endpoints: EndpointList,
+    /// The endpoints, or the name that stands for them.
+    pub(crate) name: String,
+    /// Why a name has no endpoints, or why they may be out of date.
+    pub(crate) remark: Option<String>,
     pub(crate) timed_out: bool,
     pub(crate) attempts: u32,
     pub(crate) elapsed: Duration,
@@ -118,13 +122,13 @@ pub(crate) struct Attempts {
 
 impl fmt::Display for Attempts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { endpoints, attempts, elapsed, outcomes, .. } = self;
+        let Self { name, attempts, elapsed, outcomes, .. } = self;
         let verb = if self.timed_out { "timed out connecting" } else { "failed to connect" };
         let plural = if *attempts == 1 { "" } else { "s" };
-        write!(f, "{verb} to {endpoints} after {elapsed:.1?} and {attempts} attempt{plural}")?;
+        write!(f, "{verb} to {name} after {elapsed:.1?} and {attempts} attempt{plural}")?;
         for outcome in outcomes {
             let endpoint = outcome.endpoint();
-            let is_only_one = matches!(&endpoints[..], [only] if only == endpoint);
+            let is_only_one = *name == endpoint.to_string();
             let is_address = match outcome.addr {
                 Some(Address::Tcp(addr)) => Some(addr) == endpoint.socket_addr(),
                 other => other.is_some(),
@@ -134,6 +138,8 @@ impl fmt::Display for Attempts {
                 false => write!(f, "\n  {endpoint}: {outcome}")?,
             }
         }
+
+        self.remark.iter().try_for_each(|remark| write!(f, "\n  {remark}"))?;
 
         // The address that got furthest says most about the server, unless it only redirected.
         let furthest = outcomes.iter().max_by_key(|outcome| {
@@ -163,7 +169,8 @@ mod tests {
             error: Arc::new(kind.into()),
         };
         let report = Attempts {
-            endpoints: "host:1".parse().unwrap(),
+            name: "host:1".into(),
+            remark: None,
             timed_out: true,
             attempts: 1,
             elapsed: Duration::ZERO,

@@ -14,6 +14,7 @@
 //! ```
 
 mod connector;
+mod destination;
 mod dial;
 mod driver;
 mod error;

@@ -44,6 +44,13 @@ impl Default for Policy {
     }
 }
 
+impl Policy {
+    /// Short enough that the last of `count` endpoints starts within the first half of the timeout.
+    fn spacing(&self, count: usize) -> Duration {
+        self.stagger.min(self.timeout.max(MIN_TIMEOUT) / (2 * count.max(1) as u32))
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Action {
     Resolve(StepId, Endpoint),
@@ -107,6 +114,8 @@ pub(crate) struct Machine {
     next_start: Instant,
     /// Oldest first.
     redirects: Vec<Endpoint>,
+    /// Whether a list that is empty now is to be waited for.
+    awaits_endpoints: bool,
 }
 
 impl Machine {
@@ -118,17 +127,37 @@ impl Machine {
             next_report: after(now, policy.report_interval),
             targets: endpoints.iter().map(|e| Target::new(e.clone(), policy.retry, now)).collect(),
             running: 0,
-            // Short enough that the last endpoint starts within the first half of the timeout.
-            spacing: policy.stagger.min(timeout / (2 * endpoints.len() as u32)),
+            spacing: policy.spacing(endpoints.len()),
             next_start: now,
             redirects: Vec::new(),
+            awaits_endpoints: false,
         }
+    }
+
+    /// Goes on with another list. The endpoints that stay keep their attempts and their pauses.
+    pub(crate) fn follow(&mut self, endpoints: &[Endpoint], is_known: bool, now: Instant) {
+        let policy = self.shared.policy;
+        let stays = |target: &Target| {
+            endpoints.contains(target.endpoint()) || self.redirects.contains(target.endpoint())
+        };
+        if !self.targets[..self.running].last().is_some_and(stays) {
+            self.next_start = now;
+        }
+        self.running = self.targets[..self.running].iter().filter(|target| stays(target)).count();
+        self.targets.retain(stays);
+        for endpoint in endpoints {
+            if self.position(endpoint).is_none() {
+                self.targets.push(Target::new(endpoint.clone(), policy.retry, now));
+            }
+        }
+        self.spacing = policy.spacing(endpoints.len());
+        self.awaits_endpoints =
+            endpoints.is_empty() && (!is_known || policy.retry.pauses().next().is_some());
     }
 
     pub(crate) fn next_action(&mut self, now: Instant) -> Action {
         if now >= self.shared.deadline {
-            let timed_out = !self.targets.iter().all(Target::has_given_up);
-            return Action::GiveUp { timed_out };
+            return Action::GiveUp { timed_out: !self.has_given_up() };
         }
         let mut wake_at = self.shared.deadline.min(self.next_report);
         for index in 0..self.targets.len() {
@@ -142,7 +171,7 @@ impl Machine {
                 None => {}
             }
         }
-        if self.targets.iter().all(Target::has_given_up) {
+        if self.has_given_up() {
             Action::GiveUp { timed_out: false }
         } else if now >= self.next_report {
             self.next_report = after(now, self.shared.policy.report_interval);
@@ -201,6 +230,10 @@ impl Machine {
 
     pub(crate) fn outcomes(&self, now: Instant) -> Vec<Outcome> {
         self.targets.iter().flat_map(|target| target.outcomes(now)).collect()
+    }
+
+    fn has_given_up(&self) -> bool {
+        !self.awaits_endpoints && self.targets.iter().all(Target::has_given_up)
     }
 
     fn owner(&mut self, id: StepId) -> Option<&mut Target> {

@@ -1,14 +1,16 @@
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 use std::{fmt, io};
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
-use musterpoint_socket::{AnyStream, Endpoint, EndpointList, SocketStream, ToEndpoint};
+use musterpoint_socket::{AnyStream, Endpoint, SocketStream, ToEndpoint};
 use musterpoint_util::{Causes, deadline_in};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until};
 
-use crate::{Connector, Error, Pauses};
+use crate::destination::Destination;
+use crate::{Connector, Error, Pauses, driver};
 
 /// A connection that lasts this long was a success, and the pauses start afresh after it.
 const STABLE_AFTER: Duration = Duration::from_secs(1);
@@ -19,6 +21,9 @@ type Greeting<T> =
 /// A connection that is dialled and greeted again when it is next needed after a loss.
 ///
 /// It never resends. Only its owner knows whether a request that may have arrived can be repeated.
+///
+/// Given a name from a registry, it also moves once its endpoint has been taken off that name and
+/// another is there. It does so between calls, so work that is under way goes on.
 ///
 /// ```no_run
 /// use musterpoint_connector::{Connector, Reconnecting};
@@ -41,7 +46,7 @@ type Greeting<T> =
 /// ```
 pub struct Reconnecting<T> {
     connector: Connector,
-    endpoints: EndpointList,
+    endpoints: Destination,
     greeting: Box<Greeting<T>>,
     observer: Box<dyn FnMut(Change) + Send + Sync>,
     /// Whether the greeting takes a Unix socket.
@@ -49,6 +54,8 @@ pub struct Reconnecting<T> {
     connection: Option<T>,
     /// Where the connection leads and since when, also while it is [lent](Self::lend).
     current: Option<(Endpoint, Instant)>,
+    /// Whether that endpoint was on the list then, and did not come from a redirect.
+    was_listed: bool,
     /// These carry on over short-lived connections, so a server that hangs up is not hammered.
     pauses: Pauses,
     next_dial: Instant,
@@ -122,6 +129,7 @@ impl<T> Reconnecting<T> {
             connection: None,
             observer: Box::new(drop),
             current: None,
+            was_listed: false,
             pauses: connector.policy.retry.pauses(),
             next_dial: Instant::now(),
             connector,
@@ -152,7 +160,7 @@ impl<T> Reconnecting<T> {
         self.get().await?;
         let mut unfinished = CloseOnCancel(Some(self));
         let this = unfinished.0.as_deref_mut().expect("it was set on the line above");
-        let result = work(this.get().await?).await;
+        let result = work(this.connection.as_mut().expect("it has just been made")).await;
         if let Err(error) = &result {
             this.lose(io::Error::new(error.kind(), error.to_string()));
         }
@@ -190,6 +198,9 @@ impl<T> Reconnecting<T> {
     /// After each step that fails, `on_failure` can ask what every address has done so far.
     #[doc(hidden)]
     pub async fn lend(&mut self, on_failure: impl FnMut(&dyn Fn() -> Error)) -> Result<T, Error> {
+        if self.poll_unlisted(&mut Context::from_waker(Waker::noop())).is_ready() {
+            self.replace(io::Error::other(format!("it is no longer listed as {}", self.endpoints)));
+        }
         match self.connection.take() {
             Some(connection) => Ok(connection),
             None => self.connect(on_failure).await,
@@ -197,8 +208,22 @@ impl<T> Reconnecting<T> {
     }
 
     #[doc(hidden)]
-    pub fn endpoints(&self) -> &EndpointList {
+    pub fn endpoints(&self) -> impl fmt::Display {
         &self.endpoints
+    }
+
+    /// Is ready once a list that is followed has other endpoints, and not that of the connection.
+    #[doc(hidden)]
+    pub fn poll_unlisted(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let Some((own, _)) = self.current.as_ref().filter(|_| self.was_listed) else {
+            return Poll::Pending;
+        };
+        loop {
+            ready!(self.endpoints.poll_change(cx));
+            if !self.endpoints.first().is_empty() && !self.endpoints.lists(own) {
+                return Poll::Ready(());
+            }
+        }
     }
 
     /// Like [`lose`](Self::lose), for a connection that did its work, so the next needs no pause.
@@ -211,10 +236,7 @@ impl<T> Reconnecting<T> {
     /// Like [`lose`](Self::lose), for a server that still accepts, so the others are to come first.
     #[doc(hidden)]
     pub fn avoid(&mut self, reason: io::Error) {
-        let mut endpoints = self.endpoints.to_vec();
-        endpoints
-            .sort_by_key(|endpoint| self.current.as_ref().is_some_and(|(at, _)| at == endpoint));
-        self.endpoints = endpoints.to_endpoint_list().expect("they are those of a list");
+        self.current.iter().for_each(|(at, _)| self.endpoints.put_last(at));
         self.lose(reason);
     }
 
@@ -231,14 +253,14 @@ impl<T> Reconnecting<T> {
             (self.greeting)(stream, endpoint.clone()).map_ok(|connection| (connection, endpoint))
         };
         let connected = if self.takes_unix {
-            connector.connect_as(&self.endpoints, greet, on_failure).await
+            driver::run(&connector, &mut self.endpoints, greet, on_failure).await
         } else {
-            connector
-                .connect_as(&self.endpoints, |tcp: TcpStream, to| greet(tcp.into(), to), on_failure)
-                .await
+            let greet = |tcp: TcpStream, to| greet(tcp.into(), to);
+            driver::run(&connector, &mut self.endpoints, greet, on_failure).await
         };
         let (connection, endpoint) = connected.inspect_err(|_| self.start_pause())?;
         self.report(Change::Connected { endpoint: endpoint.clone() });
+        self.was_listed = self.endpoints.lists(&endpoint);
         self.current = Some((endpoint, Instant::now()));
         Ok(connection)
     }
@@ -267,7 +289,7 @@ impl<T> Drop for CloseOnCancel<'_, T> {
 impl<T> fmt::Debug for Reconnecting<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Reconnecting")
-            .field("endpoints", &self.endpoints)
+            .field("endpoints", &format_args!("{}", self.endpoints))
             .field("connected_to", &self.current.as_ref().map(|(endpoint, _)| endpoint))
             .finish_non_exhaustive()
     }

@@ -1,4 +1,5 @@
-//! Starts the workers of `musterpoint run`, forwards their output, and stops them together.
+//! Starts the workers of `musterpoint run`, forwards their output, and stops them together. It also
+//! runs the command of `musterpoint register` and of `musterpoint lock`.
 //!
 //! This crate is not API. No other crate re-exports it, and it may change in any release.
 //!
@@ -9,6 +10,8 @@
 mod command_line;
 #[cfg(unix)]
 mod diagnosis;
+#[cfg(unix)]
+mod holder;
 #[cfg(unix)]
 mod launch;
 mod limits;
@@ -43,6 +46,7 @@ pub use self::log::{LogThread, LogWriter};
 #[cfg(unix)]
 pub use self::{
     diagnosis::query::ask_for_stacks,
+    holder::{Hold, Holder},
     launch::{Cluster, Launch, Nodes, Style},
     output::logs::{ByRank, TorchrunLogs},
     process::watchdog::run_watchdog,

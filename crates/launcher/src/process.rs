@@ -15,7 +15,7 @@ pub(crate) mod watchdog;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{self, SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM};
 use nix::sys::signal::{kill, killpg, raise};
@@ -26,6 +26,9 @@ use self::table::WorkerTable;
 use self::tree::ProcessInfo;
 use self::watchdog::Watchdog;
 use crate::diagnosis::evidence::Exit;
+
+/// SIGCHLD tells only of our own children, so the exit of their descendants is polled for.
+pub(crate) const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Processes {
     /// The rank of each worker that is still running.

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use bytesize::ByteSize;
 use musterpoint_proto::status::{
-    Group, Job, JobState, Node, NodeState, Round, Status, Totals, Wait,
+    Claimant, Group, Job, JobState, Name, Node, NodeState, Round, Status, Totals, Wait,
 };
 
 use crate::text::{count, first_few, printable, time};
@@ -76,6 +76,51 @@ pub fn jobs(status: &Status) -> String {
     let more =
         (jobs.len() > LINES_SHOWN).then(|| format!("… and {} more jobs", jobs.len() - LINES_SHOWN));
     shown.chain(more).map(|line| printable(&line) + "\n").collect()
+}
+
+/// A few lines for each name: who is registered, who holds its lock, and who waits.
+pub fn names(names: &[Name]) -> String {
+    let mut names = Vec::from_iter(names);
+    names.sort_by_key(|name| name.waiter_count == 0);
+    let describe = |name: &&Name| {
+        let lists = [
+            ("registered", &name.entries[..], name.entry_count),
+            ("holder", name.holder.as_slice(), name.holder.iter().len()),
+            ("waiting", &name.waiters[..], name.waiter_count),
+        ];
+        let lists =
+            lists.into_iter().filter(|&(.., total)| total > 0).map(|(role, list, total)| {
+                format!("\n  {role}: {}", first_few(list.iter().map(claimant), total))
+            });
+        let heading = format!("name \"{}\": {}", printable(&name.name), name_state(name));
+        heading + &lists.collect::<String>()
+    };
+    let shown = names.iter().take(LINES_SHOWN).map(describe);
+    let more = (names.len() > LINES_SHOWN)
+        .then(|| format!("… and {} more names", names.len() - LINES_SHOWN));
+    shown.chain(more).map(|lines| lines + "\n").collect()
+}
+
+/// As in `3 registered, locked with fence 7, 2 waiting, 5 watching`.
+pub fn name_state(name: &Name) -> String {
+    let counted = |number: usize, what: &str| (number > 0).then(|| format!("{number} {what}"));
+    let recovery = |seconds| {
+        format!(
+            "kept for an earlier holder for {seconds:.1}s more, since the store has just started"
+        )
+    };
+    let parts = [
+        Some(format!("{} registered", name.entry_count)),
+        name.fence.map(|fence| format!("locked with fence {fence}")),
+        counted(name.waiter_count, "waiting"),
+        name.recovery_seconds.map(recovery),
+        counted(name.watcher_count, "watching"),
+    ];
+    Vec::from_iter(parts.into_iter().flatten()).join(", ")
+}
+
+fn claimant(Claimant { value, host, pid, .. }: &Claimant) -> String {
+    printable(format!("{value} (host {host}, pid {pid})").trim_start())
 }
 
 /// As in `running on 3 of 2:4 nodes, with 24 ranks`.

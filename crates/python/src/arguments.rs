@@ -114,7 +114,7 @@ pub(crate) fn is_etcd(text: &str) -> bool {
 
 pub(crate) fn destination(text: &str) -> PyResult<EndpointList> {
     if is_etcd(text) {
-        return Err(invalid("only a job can use etcd; give a store's own address"));
+        return Err(invalid("only a job or a registry can use etcd; give a store's own address"));
     }
     destinations(text).map_err(invalid)
 }

@@ -1,4 +1,4 @@
-//! A group or a job, which takes one call at a time.
+//! A group, a job or a registration, which takes one call at a time.
 
 use std::sync::Arc;
 
@@ -37,15 +37,7 @@ impl<V: Send + 'static> Exclusive<V> {
                 Err(_) => if_ended(),
             }
         };
-        let interruptible = async move {
-            tokio::select! {
-                biased;
-                _ = is_ending.wait() => if_ended(),
-                result = working => result,
-            }
-        };
-        // In a task, so that it lets go even when a signal's handler ends it from the same thread.
-        Ok(Call::new(async { JoinSet::from_iter([interruptible]).join_all().await.remove(0) }))
+        Ok(Call::new(unless_ended(is_ending, if_ended, working)))
     }
 
     /// Does nothing the second time.
@@ -60,6 +52,22 @@ impl<V: Send + 'static> Exclusive<V> {
             work(value).await
         }))
     }
+}
+
+/// Runs `work` in a task, so that it lets go even when a signal's handler ends it from the same thread.
+pub(crate) async fn unless_ended<T: Send + 'static>(
+    is_ending: Arc<SetOnce<()>>,
+    if_ended: impl FnOnce() -> T + Send + 'static,
+    work: impl Future<Output = T> + Send + 'static,
+) -> T {
+    let interruptible = async move {
+        tokio::select! {
+            biased;
+            _ = is_ending.wait() => if_ended(),
+            result = work => result,
+        }
+    };
+    JoinSet::from_iter([interruptible]).join_all().await.remove(0)
 }
 
 pub(crate) fn has_left<T>() -> PyResult<T> {

@@ -12,7 +12,9 @@ mod exclusive;
 mod group;
 mod job;
 mod process;
+mod registry;
 mod server;
+mod shareable;
 mod sockets;
 mod store;
 
@@ -25,6 +27,7 @@ mod _native {
         group::{Group, join},
         job::{Job, Round},
         process::leave_parent,
+        registry::{Entry, Lock, Registration, Registry, View, Watch},
         server::Server,
         store::{Client, connect},
     };

@@ -9,9 +9,9 @@ use musterpoint_proto::wire::{Departure, Process};
 use musterpoint_store::link::{Loss, OpenError};
 use musterpoint_util::{IoCause, debug_as_display};
 
-use crate::{Ranks, Roster, RoundEnd};
+use crate::{Ranks, Roster, RoundEnd, registry};
 
-/// A join, a collective, a link or a job that failed.
+/// A join, a collective, a link, a job or a registry's call that failed.
 ///
 /// ```text
 /// group "training", in join: timed out: missing 3, 17-20 of 80; came and left: 41
@@ -59,6 +59,8 @@ pub enum ErrorKind {
     JobFailed,
     /// Other nodes have a run of their own under the job's name, and that goes on.
     Superseded,
+    /// A [`Lock`](crate::Lock) is no longer held, and another may have it.
+    LockLost,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -67,6 +69,8 @@ pub(crate) enum Cause {
     Group(#[from] Failure),
     #[error(transparent)]
     Open(#[from] OpenError),
+    #[error(transparent)]
+    Registry(#[from] registry::Failure),
     #[error("the request was not sent: {0}")]
     TooLarge(ProtocolViolation),
     #[error("{loss}")]
@@ -189,6 +193,8 @@ pub(crate) enum Subject {
     Job(Arc<str>),
     /// The group of a job's round, with that round's number.
     Round(Arc<str>, u64),
+    /// A name in a registry.
+    Name(Arc<str>),
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -211,6 +217,7 @@ impl fmt::Display for Context {
             Subject::None => return Ok(()),
             Subject::Group(name) => write!(f, "group {name:?}")?,
             Subject::Job(name) => write!(f, "job {name:?}")?,
+            Subject::Name(name) => write!(f, "name {name:?}")?,
             Subject::Round(name, number) => write!(f, "job {name:?}, round {number}")?,
         }
         match self.step {
@@ -245,6 +252,7 @@ impl Error {
                 ErrorKind::WrongSize
             }
             Cause::Group(Failure::Ended(_)) => ErrorKind::RoundEnded,
+            Cause::Registry(failure) => failure.kind(),
             Cause::JobFailed(_) => ErrorKind::JobFailed,
             Cause::Superseded => ErrorKind::Superseded,
             Cause::Group(Failure::Full { .. }) => ErrorKind::Full,
@@ -329,6 +337,12 @@ impl Error {
             Cause::Group(Failure::Departed { how: Departure::Aborted(reason), .. }) => Some(reason),
             _ => None,
         }
+    }
+
+    /// Whether a try has found that another holds the lock, or waits for it.
+    #[doc(hidden)]
+    pub fn is_lock_taken(&self) -> bool {
+        matches!(*self.cause, Cause::Registry(registry::Failure::Taken(_)))
     }
 
     pub(crate) fn cause(&self) -> &Cause {

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod keys;
+pub(crate) mod names;
 
 use std::path::Path;
 use std::str::FromStr;
@@ -9,13 +10,15 @@ use std::time::Duration;
 use std::{env, fmt, fs};
 
 use musterpoint_connector::{Endpoint, EndpointList};
+use musterpoint_proto::status::Name;
 use musterpoint_socket::internal::Url;
 use musterpoint_transport::TlsConnector;
 use percent_encoding::percent_decode_str;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
 pub(crate) use self::cluster::{Cluster, Failure};
-pub(crate) use self::keys::Keys;
+pub(crate) use self::keys::{Keys, revoke};
+use self::names::NameKeys;
 use crate::Error;
 use crate::error::{Cause, Context};
 
@@ -23,7 +26,8 @@ const SCHEME: &str = "etcd";
 const DEFAULT_PORT: u16 = 2379;
 const DEFAULT_PREFIX: &str = "musterpoint";
 
-/// An etcd cluster, through which the nodes of a [`Job`](crate::Job) elect their coordinator.
+/// An etcd cluster, through which the nodes of a [`Job`](crate::Job) elect their coordinator, or which
+/// keeps a [`Registry`](crate::Registry).
 ///
 /// Its text is `etcd://[USER:PASSWORD@]HOST[:PORT][,HOST[:PORT]…][/PREFIX]`. The port defaults to
 /// 2379, and all keys are under `/PREFIX/`, which defaults to `/musterpoint/`. No message, log or
@@ -136,6 +140,18 @@ impl Etcd {
         let cluster = Cluster::new(self.clone());
         let listing = cluster.ask(timeout, |client| keys::list_leaders(client, &self.prefix));
         listing.await.map_err(|failure| Context::default().error(Cause::Etcd(failure.text)))
+    }
+
+    /// The names that have registrations or a lock. It fails as [`coordinators`](Self::coordinators) does.
+    #[doc(hidden)]
+    pub async fn names(&self, timeout: Duration) -> Result<Vec<Name>, Error> {
+        let cluster = Cluster::new(self.clone());
+        let listing = cluster.ask(timeout, |client| names::describe_all(client, &self.prefix));
+        listing.await.map_err(|failure| Context::default().error(Cause::Etcd(failure.text)))
+    }
+
+    pub(crate) fn name_keys(&self, name: &str) -> NameKeys {
+        NameKeys::new(&self.prefix, name)
     }
 
     pub(crate) fn keys_of(&self, job: &str) -> Keys {

@@ -15,6 +15,7 @@
 //! ```
 //!
 //! A [`Job`] is a series of such groups, which goes on while its members come and go.
+//! Services that come and go one at a time find each other, and elect a leader, through a [`Registry`].
 
 mod builder;
 mod error;
@@ -25,6 +26,7 @@ mod host;
 mod job;
 mod peers;
 mod placement;
+mod registry;
 mod session;
 mod topology;
 mod watcher;
@@ -45,8 +47,16 @@ pub use musterpoint_store::{Cidr, Connector, Endpoint, ServerBuilder, ToEndpoint
 pub use musterpoint_transport::Security;
 pub use peers::{Link, Peers};
 pub use placement::Placement;
+#[doc(hidden)]
+pub use registry::Patience;
+pub use registry::{
+    Entry, Lock, NamedEndpoints, Registration, Registry, RegistryBuilder, View, Watch,
+};
 pub use topology::Ring;
 pub use watcher::Watcher;
+
+/// Any shorter, and the system's scheduler alone would make processes count as lost.
+const MIN_SILENCE: std::time::Duration = std::time::Duration::from_millis(100);
 
 fn now() -> std::time::Instant {
     tokio::time::Instant::now().into_std()

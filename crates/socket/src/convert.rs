@@ -1,5 +1,6 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use crate::follow::Source;
 use crate::{Endpoint, EndpointError, EndpointList};
 
 /// Anything that names an [`Endpoint`]: text, a socket address, or a host with a port.
@@ -13,7 +14,49 @@ pub trait ToEndpoint {
     ///
     /// If an entry is malformed, which the message quotes, or there are none or more than 64.
     fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError>;
+
+    /// For a list that changes. A connector follows this, and does not convert.
+    #[doc(hidden)]
+    fn follow(&self) -> Option<Source> {
+        None
+    }
+
+    /// For a caller that also takes other schemes.
+    #[doc(hidden)]
+    fn as_text(&self) -> Option<&str> {
+        None
+    }
 }
+
+impl<T: ToEndpoint + ?Sized> ToEndpoint for &T {
+    fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError> {
+        T::to_endpoint_list(self)
+    }
+
+    fn follow(&self) -> Option<Source> {
+        T::follow(self)
+    }
+
+    fn as_text(&self) -> Option<&str> {
+        T::as_text(self)
+    }
+}
+
+macro_rules! impl_for_text {
+    ($($source:ty),+) => {$(
+        impl ToEndpoint for $source {
+            fn to_endpoint_list(&self) -> Result<EndpointList, EndpointError> {
+                self.parse()
+            }
+
+            fn as_text(&self) -> Option<&str> {
+                Some(self)
+            }
+        }
+    )+};
+}
+
+impl_for_text!(str, String);
 
 macro_rules! impl_to_endpoint {
     ($([$($generics:tt)*] $source:ty => |$value:ident| $convert:expr;)+) => {$(
@@ -27,9 +70,6 @@ macro_rules! impl_to_endpoint {
 }
 
 impl_to_endpoint! {
-    [T: ToEndpoint + ?Sized] &T => |source| T::to_endpoint_list(source);
-    [] str => |text| text.parse();
-    [] String => |text| text.parse();
     [] Endpoint => |endpoint| Ok(endpoint.clone().into());
     [] EndpointList => |list| Ok(list.clone());
     [] (&str, u16) => |pair| Endpoint::new(pair.0, pair.1).map(Into::into);

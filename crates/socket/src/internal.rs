@@ -4,6 +4,8 @@ pub use crate::activity::Activity;
 #[cfg(unix)]
 pub use crate::endpoint::{endpoint_of_unix, unix_address};
 pub use crate::family::order_addresses;
+pub use crate::follow::{Listing, Source};
+pub use crate::list::MAX_ENDPOINTS;
 pub use crate::options::{
     open_with_all_options, open_with_buffer_sizes, or_recv_buffer_size, set_keepalive,
     skip_if_lacking,

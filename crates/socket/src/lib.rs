@@ -14,6 +14,7 @@ mod convert;
 mod endpoint;
 mod error;
 mod family;
+mod follow;
 mod idle;
 #[doc(hidden)]
 pub mod internal;

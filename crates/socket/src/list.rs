@@ -5,7 +5,7 @@ use std::str::FromStr;
 use crate::{Endpoint, EndpointError, EndpointErrorKind, parse};
 
 /// With up to 32 addresses for each, this bounds the sockets of one race.
-const MAX_ENDPOINTS: usize = 64;
+pub const MAX_ENDPOINTS: usize = 64;
 
 /// Endpoints of which any one will do, such as the nodes of a replicated service.
 ///
@@ -69,6 +69,12 @@ impl<'a> IntoIterator for &'a EndpointList {
 impl From<Endpoint> for EndpointList {
     fn from(endpoint: Endpoint) -> Self {
         Self(vec![endpoint])
+    }
+}
+
+impl From<EndpointList> for Vec<Endpoint> {
+    fn from(list: EndpointList) -> Self {
+        list.0
     }
 }
 

@@ -1,4 +1,4 @@
-//! A connection to a store for groups, jobs and the relay: requests out, and length-prefixed fields in.
+//! A connection to a store for groups, jobs, the registry and the relay: requests out, and length-prefixed fields in.
 //!
 //! This module is for the other Musterpoint crates, and is not API.
 
@@ -79,6 +79,18 @@ impl StoreLink {
         role: Role,
         admit: impl Fn(SocketAddr),
     ) -> Result<Self, OpenError> {
+        Self::open_reporting(connector, security, stores, role, admit, |_| {}).await
+    }
+
+    /// After each step that fails, `on_failure` can ask what every address has done so far.
+    pub async fn open_reporting(
+        connector: Connector,
+        security: &Security,
+        stores: EndpointList,
+        role: Role,
+        admit: impl Fn(SocketAddr),
+        on_failure: impl FnMut(&dyn Fn() -> musterpoint_connector::Error),
+    ) -> Result<Self, OpenError> {
         let admit = &admit;
         let greeting = |stream: TcpStream, store| async move {
             let addrs = (stream.local_addr()?, stream.peer_addr()?);
@@ -89,7 +101,7 @@ impl StoreLink {
         };
         let connector = connector.or_recv_buffer_size(RECV_BUFFER);
         let (stream, dialect, addrs, store) =
-            connector.connect_with_endpoint(stores, greeting).await.map_err(OpenError::Connect)?;
+            connector.connect_as(stores, greeting, on_failure).await.map_err(OpenError::Connect)?;
         if !dialect.is_native {
             return Err(OpenError::NotOurs(store));
         }
@@ -120,6 +132,17 @@ impl StoreLink {
     /// Another handle of the socket, which keeps the connection open when this is dropped.
     pub fn duplicate(&self) -> io::Result<socket2::Socket> {
         socket2::SockRef::from(self.framed.get_ref().tcp()).try_clone()
+    }
+
+    /// Has the connection end with an RST, however it is closed, which the store does not take for
+    /// the exit of this process.
+    pub fn reset_on_close(&self) -> io::Result<()> {
+        socket2::SockRef::from(self.framed.get_ref().tcp()).set_linger(Some(Duration::ZERO))
+    }
+
+    /// Refuses longer fields.
+    pub fn max_field_len(self, len: usize) -> Self {
+        Self { framed: self.framed.max_frame_len(len), ..self }
     }
 
     /// Has the kernel give the store's host up after `silence`.

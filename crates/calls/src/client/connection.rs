@@ -38,6 +38,8 @@ pub(super) enum Retirement {
     Closing { has_replied: bool },
     #[error("the server has said nothing for {SUSPECT_AFTER:?}")]
     Silent,
+    #[error("the server is no longer listed under its name")]
+    Unlisted,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin, Reply: DeserializeOwned> Connection<S, Reply> {

@@ -73,7 +73,7 @@ where
     async fn use_once(&mut self, connection: Box<Typed<S, Reply, Request>>) -> Option<()> {
         let mut connection = Connection::new(Link::new(*connection));
         let end = loop {
-            match self.use_connection(&mut connection).await? {
+            match self.use_connection(&mut connection, |_| Poll::Pending).await? {
                 // There is nowhere else to go.
                 End::Retired(Retirement::Silent) => {}
                 end => break end,
@@ -100,12 +100,13 @@ where
             let reason = match connected {
                 Ok(connection) => {
                     let mut connection = Connection::new(Link::new(connection));
-                    let end = self.use_connection(&mut connection).await?;
+                    let end =
+                        self.use_connection(&mut connection, |cx| server.poll_unlisted(cx)).await?;
                     let report = match end {
                         // One that closes before it has answered anything must not be hammered.
-                        End::Retired(Retirement::Closing { has_replied: true }) => {
-                            Reconnecting::replace
-                        }
+                        End::Retired(
+                            Retirement::Closing { has_replied: true } | Retirement::Unlisted,
+                        ) => Reconnecting::replace,
                         End::Retired(Retirement::Silent) => Reconnecting::avoid,
                         _ => Reconnecting::lose,
                     };
@@ -123,7 +124,11 @@ where
         }
     }
 
-    async fn use_connection(&mut self, connection: &mut Connection<S, Reply>) -> Option<End> {
+    async fn use_connection(
+        &mut self,
+        connection: &mut Connection<S, Reply>,
+        mut poll_unlisted: impl FnMut(&mut Context<'_>) -> Poll<()>,
+    ) -> Option<End> {
         self.queue.set_status(Status::Connected);
         poll_fn(|cx| {
             let Some(cancelled) = self.drain(cx) else {
@@ -132,7 +137,8 @@ where
             };
             // Reading comes first, so that no request goes to a server that is known to have left.
             let end = connection.receive(cx, &cancelled).and_then(|()| {
-                match connection.take_retirement() {
+                let unlisted = || poll_unlisted(cx).is_ready().then_some(Retirement::Unlisted);
+                match connection.take_retirement().or_else(unlisted) {
                     None => connection.send(cx, self.queue).map(|()| connection.take_retirement()),
                     retirement => Ok(retirement),
                 }

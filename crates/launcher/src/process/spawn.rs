@@ -1,5 +1,6 @@
 //! Starts a worker so that it cannot outlive the launcher, and says why one did not start.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -17,7 +18,6 @@ use nix::unistd::{Pid, getpid, getppid, setpgid, setsid};
 use tokio::sync::oneshot;
 
 use super::watchdog::WatchdogSender;
-use crate::Launch;
 
 /// What a worker has for stdin.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -153,8 +153,8 @@ fn spawn(
 }
 
 /// Adds the program, and the likely remedy.
-pub(crate) fn explain(error: io::Error, launch: &Launch) -> io::Error {
-    let (program, workers) = (Path::new(&launch.command[0]), launch.workers);
+pub(crate) fn explain(error: io::Error, program: &OsStr, workers: usize) -> io::Error {
+    let program = Path::new(program);
     let shown = program.display();
     let hint = match error.raw_os_error().map(Errno::from_raw) {
         Some(Errno::EMFILE) => {

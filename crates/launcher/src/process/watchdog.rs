@@ -27,12 +27,15 @@ pub(crate) struct Watchdog {
     sender: WatchdogSender,
     /// Keeps a write from raising SIGPIPE in a worker if the watchdog has been killed.
     _reader: PipeReader,
-    /// Our end of the socket, and another handle of the watchdog's.
-    sockets: (UnixDatagram, UnixDatagram),
+    sockets: SocketKeeper,
     /// Counts the times that it has been disarmed, so that news of an earlier round is told apart.
     epoch: u64,
     process: Child,
 }
+
+/// Our end of the watchdog's socket, and another handle of its own.
+#[derive(Clone)]
+pub(crate) struct SocketKeeper(Arc<(UnixDatagram, UnixDatagram)>);
 
 /// Each method makes one system call and takes no lock, so a child may use it after a fork.
 #[derive(Clone)]
@@ -50,6 +53,7 @@ impl Watchdog {
             command.stdout(OwnedFd::from(sockets.1.try_clone()?)).process_group(0).spawn()?;
         let pipe = Arc::new(writer);
         let sender = WatchdogSender(Arc::downgrade(&pipe));
+        let sockets = SocketKeeper(Arc::new(sockets));
         Ok(Self { pipe: Some(pipe), sender, _reader: reader, sockets, epoch: 0, process })
     }
 
@@ -72,20 +76,28 @@ impl Watchdog {
     /// so whoever has seen one of them exit for that gets `true`.
     pub(crate) fn has_fired(&self) -> bool {
         let (mut epoch, mut has_fired) = ([0; 8], false);
-        while self.sockets.0.recv(&mut epoch).is_ok() {
+        let (ours, _) = &*self.sockets.0;
+        while ours.recv(&mut epoch).is_ok() {
             has_fired |= u64::from_ne_bytes(epoch) == self.epoch;
         }
         has_fired
     }
 
+    pub(crate) fn socket_keeper(&self) -> &SocketKeeper {
+        &self.sockets
+    }
+}
+
+impl SocketKeeper {
     /// Keeps `socket` open, in place of the last, until the watchdog too has ended. So its peer
     /// sees it close only once the workers of a killed launcher have been killed.
     ///
     /// The watchdog never reads: a descriptor stays open for as long as it is in its socket's queue.
     pub(crate) fn hold_open(&self, socket: BorrowedFd<'_>) {
-        _ = self.sockets.1.recv(&mut [0]);
+        let (ours, theirs) = &*self.0;
+        _ = theirs.recv(&mut [0]);
         let rights = [ControlMessage::ScmRights(&[socket.as_raw_fd()])];
-        let (ours, data) = (self.sockets.0.as_raw_fd(), [IoSlice::new(&[0])]);
+        let (ours, data) = (ours.as_raw_fd(), [IoSlice::new(&[0])]);
         _ = sendmsg::<()>(ours, &data, &rights, MsgFlags::empty(), None);
     }
 }

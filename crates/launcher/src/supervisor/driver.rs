@@ -34,11 +34,9 @@ use crate::diagnosis::collect::recorded_exception;
 use crate::output::logs::{self, Logs};
 use crate::output::{Output, PREFIX};
 use crate::process::signals::Signals;
-use crate::process::{Change, Processes, environment};
+use crate::process::{Change, Processes, SWEEP_INTERVAL, environment};
 use crate::{Launch, Source};
 
-/// SIGCHLD tells only of our own children, so the exit of their descendants is polled for.
-const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 /// A round goes on without a step on its files that takes longer, as on a disk that is stuck.
 const DISK_TIMEOUT: Duration = Duration::from_millis(250);
 
@@ -224,7 +222,9 @@ impl<'a> Driver<'a> {
     fn take_update(&mut self, update: NodeUpdate) {
         let event = match update {
             NodeUpdate::Connected { endpoint, hosted, socket } => {
-                socket.iter().for_each(|socket| self.processes.watchdog.hold_open(socket.as_fd()));
+                socket.iter().for_each(|socket| {
+                    self.processes.watchdog.socket_keeper().hold_open(socket.as_fd())
+                });
                 self.launch.source.send_replace(Source { endpoint: Some(endpoint), hosted });
                 return;
             }

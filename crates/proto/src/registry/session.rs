@@ -143,11 +143,6 @@ impl Session {
         !self.claims.is_empty() && self.link.as_ref().is_none_or(is_stalled)
     }
 
-    /// Whether the store has answered on the newest connection, and so has let go of any earlier one.
-    pub fn is_open(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.origin.is_some())
-    }
-
     /// Moves to a new connection, whose end on this side is `local`.
     pub fn connected(&mut self, local: SocketAddr, now: Instant) {
         self.disconnected();

@@ -38,3 +38,7 @@ class RoundEnded(Error):
 
 class JobFailed(Error):
     """A round has failed with no restart left."""
+
+
+class LockLost(Error):
+    """A lock was not held right up to its release, and another may have had it."""

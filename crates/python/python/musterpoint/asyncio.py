@@ -1,4 +1,4 @@
-"""The store, groups and jobs for an event loop. Each call is as in `musterpoint`, and can be cancelled.
+"""The store, groups, jobs and the registry for an event loop. Each call is as in `musterpoint`, and can be cancelled.
 
 Cancelling a collective takes that member out of its group. `musterpoint.Server` needs no other form.
 """
@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Coroutine, Generator, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Callable, Generic, TypeVar
 
-from . import _group, _job, _native, _store
+from . import _group, _job, _native, _registry, _store
 from ._bridge import run
-from ._errors import Error
+from ._errors import Error, LockLost
+from ._native import View
 from ._types import Address, Key, Keys, Seconds, Value, address_text
 
-__all__ = ["Group", "Job", "Round", "Store", "connect", "join"]
+__all__ = ["Group", "Job", "Lock", "Registration", "Registry", "Round", "Store", "Watch", "connect", "join"]
 
 _T = TypeVar("_T")
 _Managed = TypeVar("_Managed", bound=AbstractAsyncContextManager[Any])
@@ -235,3 +236,92 @@ class Job(_job.Membership):
 
     async def __aexit__(self, *_: object) -> None:
         await self.leave()
+
+
+@_documented_by(_registry.Registration)
+class Registration(_registry.Claim):
+    """Like `musterpoint.Registration`, with `async with`."""
+
+    def __init__(self, native: _native.Registration) -> None:
+        super().__init__()
+        self._native = native
+
+    async def withdraw(self) -> None:
+        self._let_go()
+        await run(self._native.withdraw())
+
+    async def __aenter__(self) -> Registration:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.withdraw()
+
+
+@_documented_by(_registry.Lock)
+class Lock(_registry.Holding):
+    """Like `musterpoint.Lock`, with `async with`."""
+
+    async def wait_lost(self, timeout: Seconds | None = None) -> str | None:
+        return await run(self._native.lost(math.inf if timeout is None else timeout))
+
+    async def release(self) -> None:
+        self._let_go()
+        await run(self._native.release())
+
+    async def __aenter__(self) -> Lock:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with suppress(*([LockLost] if error else [])):
+            await self.release()
+
+
+@_documented_by(_registry.Watch)
+class Watch(_registry.Following):
+    """Like `musterpoint.Watch`, with `async for` and `async with`."""
+
+    async def current(self) -> View:
+        return self._view(await run(self._native.after(None, math.inf)))
+
+    async def next(self, timeout: Seconds | None = None) -> View:
+        self._given = self._view(await run(self._native.after(self._given, math.inf if timeout is None else timeout)))
+        return self._given
+
+    async def close(self) -> None:
+        await run(self._native.close())
+
+    def __aiter__(self) -> Watch:
+        return self
+
+    async def __anext__(self) -> View:
+        _, self._given = await run(self._native.after(self._given, math.inf))
+        if self._given is None:
+            raise StopAsyncIteration
+        return self._given
+
+    async def __aenter__(self) -> Watch:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+@_documented_by(_registry.Registry)
+class Registry(_registry.Directory):
+    """Like `musterpoint.Registry`. Use `register`, `lock` and `elect` with `await` or `async with`."""
+
+    def register(self, name: str, value: str) -> _Opening[Registration]:
+        return _Opening(self._native.register(name, value), Registration)
+
+    def watch(self, name: str) -> Watch:
+        return Watch(self._native.watch(name))
+
+    def lock(self, name: str, *, timeout: Seconds | None = None) -> _Opening[Lock]:
+        return _Opening(self._native.lock(name, "", timeout), Lock)
+
+    async def try_lock(self, name: str) -> Lock | None:
+        lock = await run(self._native.try_lock(name))
+        return lock and Lock(lock)
+
+    def elect(self, name: str, value: str, *, timeout: Seconds | None = None) -> _Opening[Lock]:
+        return _Opening(self._native.lock(name, value, timeout), Lock)

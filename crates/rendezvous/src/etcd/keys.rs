@@ -127,7 +127,7 @@ async fn grant(client: &Client, ttl: Duration) -> Result<LeaseId, Failure> {
     Ok(client.grant_lease().ttl(ttl).await?.lease_id)
 }
 
-async fn revoke(client: &Client, lease: i64) -> Result<(), Failure> {
+pub(crate) async fn revoke(client: &Client, lease: i64) -> Result<(), Failure> {
     let Some(lease) = LeaseId::new(lease) else { return Ok(()) };
     match client.revoke_lease(lease).await {
         Err(error) if error.kind() != RevokeLeaseErrorKind::NotFound => Err(error.into()),

@@ -22,10 +22,7 @@ use super::task::Task;
 use super::{Hosting, Job};
 use crate::builder::this_process;
 use crate::error::{Cause, Context, Step, Subject};
-use crate::{Error, Roster, Security};
-
-/// Any shorter, and the system's scheduler alone would lose nodes.
-const MIN_SILENCE: Duration = Duration::from_millis(100);
+use crate::{Error, MIN_SILENCE, Roster, Security};
 
 type Observer = dyn Fn(&Roster) + Send + Sync;
 type CoordinatorObserver = dyn Fn(Weak<Server>) + Send + Sync;

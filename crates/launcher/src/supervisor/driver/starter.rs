@@ -156,7 +156,10 @@ impl<'a> Starter<'a> {
         };
         Some(match started.and_then(|started| add(*worker, started, processes, output)) {
             Ok(()) => Event::WorkerStarted,
-            Err(error) => Event::Broken(Fault::Error(Arc::new(spawn::explain(error, self.launch)))),
+            Err(error) => {
+                let error = spawn::explain(error, &self.launch.command[0], self.launch.workers);
+                Event::Broken(Fault::Error(Arc::new(error)))
+            }
         })
     }
 

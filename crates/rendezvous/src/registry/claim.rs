@@ -1,0 +1,237 @@
+//! What stands between a caller and the task that keeps its claim, on either back end.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use musterpoint_proto::job::Lease;
+use musterpoint_proto::registry::message::{Claim, ClaimId, ClaimKind, MAX_VALUE_LEN};
+use musterpoint_proto::registry::message::{Entry, EntryId, Obstacle, Refusal};
+use musterpoint_proto::registry::{Change, Event, Loss};
+use musterpoint_proto::wire::MAX_TEXT_LEN;
+use musterpoint_util::{deadline_in, expiry, timeout};
+use tokio::sync::{mpsc, watch};
+
+use super::Failure;
+use crate::Error;
+use crate::error::{Cause, Context, Step, Subject};
+
+/// Time for a round trip, or for the next member of etcd to be asked. The lease does the rest.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(super) type Commands = mpsc::UnboundedReceiver<Command>;
+
+/// The callers' end of a registry's tasks, which end when this is dropped.
+pub(super) struct Backend {
+    /// What messages call it.
+    pub(super) store: String,
+    pub(super) contact: watch::Sender<Contact>,
+    pub(super) timeout: Duration,
+    /// Locks have a connection to themselves. A process that dies with input unread resets its
+    /// connection, and a reset passes no lock on.
+    locks: mpsc::UnboundedSender<Command>,
+    others: mpsc::UnboundedSender<Command>,
+    next_id: AtomicU64,
+}
+
+pub(super) enum Command {
+    /// The task drops the sender once the claim is gone from the store.
+    Claim(ClaimId, Claim, watch::Sender<State>),
+    /// Reports the claim's stage afresh.
+    Refresh(ClaimId),
+    Release(ClaimId),
+}
+
+/// How things stand with the store.
+#[derive(Debug, Default)]
+pub(super) struct Contact {
+    has_answered: bool,
+    /// What is wrong, if anything is.
+    pub(super) trouble: Option<String>,
+    /// Whether waiting cannot help with that.
+    is_final: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct State {
+    pub(super) stage: Stage,
+    /// A watch's entries, once they are known.
+    pub(super) set: Option<BTreeMap<EntryId, Arc<Entry>>>,
+}
+
+#[derive(Debug, Default, Clone)]
+pub(super) enum Stage {
+    #[default]
+    Unanswered,
+    Listed,
+    Queued(Obstacle),
+    Held {
+        fence: u64,
+        lease: Lease,
+    },
+    Lost(Loss),
+    Refused(Refusal),
+}
+
+/// Dropping this releases the claim.
+pub(super) struct Handle {
+    pub(super) backend: Arc<Backend>,
+    pub(super) name: Arc<str>,
+    pub(super) state: watch::Receiver<State>,
+    commands: mpsc::UnboundedSender<Command>,
+    id: ClaimId,
+}
+
+impl Backend {
+    pub(super) fn new(store: String, timeout: Duration) -> (Self, [Commands; 2]) {
+        let [(locks, for_locks), (others, for_others)] =
+            [(); 2].map(|()| mpsc::unbounded_channel());
+        let (contact, next_id) = Default::default();
+        (Self { store, contact, timeout, locks, others, next_id }, [for_locks, for_others])
+    }
+
+    pub(super) fn claim(self: &Arc<Self>, name: &str, kind: ClaimKind) -> Result<Handle, Error> {
+        let invalid = |message| Err(Context::default().error(Cause::Invalid(message)));
+        let claim = Claim { name: name.into(), kind };
+        match (name.len(), claim.value().len()) {
+            (0, _) => return invalid("the name is empty".into()),
+            (len, _) if len > MAX_TEXT_LEN => {
+                return invalid(format!(
+                    "the name has {len} bytes, over the limit of {MAX_TEXT_LEN}"
+                ));
+            }
+            (_, len) if len > MAX_VALUE_LEN => {
+                return invalid(format!(
+                    "the value has {len} bytes, over the limit of {MAX_VALUE_LEN}"
+                ));
+            }
+            _ => {}
+        }
+        let is_lock = matches!(claim.kind, ClaimKind::Lock(..));
+        let commands = if is_lock { &self.locks } else { &self.others }.clone();
+        let (id, (sender, state)) =
+            (self.next_id.fetch_add(1, Ordering::Relaxed), watch::channel(State::default()));
+        _ = commands.send(Command::Claim(id, claim, sender));
+        Ok(Handle { backend: Arc::clone(self), name: name.into(), state, commands, id })
+    }
+}
+
+impl Contact {
+    pub(super) fn note_answer(contact: &watch::Sender<Self>) {
+        contact.send_if_modified(|own| {
+            let before = std::mem::replace(own, Self { has_answered: true, ..Self::default() });
+            if before.has_answered && before.trouble.is_some() {
+                tracing::info!("the registry's store answers again");
+            }
+            !before.has_answered || before.trouble.is_some()
+        });
+    }
+
+    pub(super) fn note_trouble(contact: &watch::Sender<Self>, trouble: String, is_final: bool) {
+        contact.send_modify(|own| {
+            if own.has_answered && own.trouble.is_none() {
+                tracing::warn!("{trouble}; watches keep their last set meanwhile");
+            }
+            (own.trouble, own.is_final) = (Some(trouble), is_final);
+        });
+    }
+}
+
+impl State {
+    pub(super) fn apply(&mut self, event: Event) {
+        self.stage = match event {
+            Event::Registered => Stage::Listed,
+            Event::Queued(obstacle) => Stage::Queued(obstacle),
+            Event::Held { fence, lease } => Stage::Held { fence, lease },
+            Event::Lost(loss) => Stage::Lost(loss),
+            Event::Refused(refusal) => {
+                if matches!(self.stage, Stage::Listed) {
+                    tracing::warn!("the store has not taken an entry or a watch back: {refusal}");
+                }
+                Stage::Refused(refusal)
+            }
+            Event::Changed(changes) => {
+                let set = self.set.get_or_insert_default();
+                for change in changes {
+                    match change {
+                        Change::Put(entry) => set.insert(entry.id, entry),
+                        Change::Remove(id) => set.remove(&id),
+                    };
+                }
+                Stage::Listed
+            }
+            Event::Released => return,
+        };
+    }
+}
+
+impl Handle {
+    /// Waits until `check` gives something, for at most the registry's timeout.
+    pub(super) async fn answer<T>(&self, check: impl Fn(&Stage) -> Option<T>) -> Result<T, Error> {
+        let limit = self.backend.timeout;
+        let answer = timeout(limit, self.until(|state| check(&state.stage))).await;
+        answer.unwrap_or_else(|_| Err(self.unanswered(limit)))
+    }
+
+    /// Waits until `check` gives something. It times out only if the store has never answered.
+    pub(super) async fn until<T>(&self, check: impl Fn(&State) -> Option<T>) -> Result<T, Error> {
+        let (mut state, mut contact) = (self.state.clone(), self.backend.contact.subscribe());
+        let deadline = deadline_in(self.backend.timeout);
+        loop {
+            match &*state.borrow_and_update() {
+                state if let Some(found) = check(state) => return Ok(found),
+                State { stage: Stage::Refused(refusal), set: None } => {
+                    return Err(self.error(Failure::Refused(*refusal)));
+                }
+                _ => {}
+            }
+            let is_new = !contact.borrow().has_answered;
+            tokio::select! {
+                biased;
+                changed = state.changed() => changed.map_err(|_| self.error(Cause::DriverStopped))?,
+                _ = contact.changed(), if is_new => {
+                    if let Contact { has_answered: false, trouble: Some(why), is_final: true } = &*contact.borrow() {
+                        return Err(self.error(Failure::TurnedAway(why.clone())));
+                    }
+                }
+                () = expiry(deadline), if is_new => return Err(self.unanswered(self.backend.timeout)),
+            }
+        }
+    }
+
+    /// Asks the store how the claim stands, and waits for any news of it.
+    pub(super) async fn refresh(&self) {
+        let mut state = self.state.clone();
+        state.mark_unchanged();
+        _ = self.commands.send(Command::Refresh(self.id));
+        _ = state.changed().await;
+    }
+
+    pub(super) async fn release(mut self) {
+        _ = self.commands.send(Command::Release(self.id));
+        _ = timeout(RELEASE_TIMEOUT, self.state.wait_for(|_| false)).await;
+    }
+
+    pub(super) fn unanswered(&self, timeout: Duration) -> Error {
+        let last = self.backend.contact.borrow().trouble.clone();
+        self.error(Failure::Unanswered { store: self.backend.store.clone(), timeout, last })
+    }
+
+    pub(super) fn error(&self, cause: impl Into<Cause>) -> Error {
+        Context { subject: Subject::Name(Arc::clone(&self.name)), step: Step::Other }.error(cause)
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        _ = self.commands.send(Command::Release(self.id));
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name.fmt(f)
+    }
+}
