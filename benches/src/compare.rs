@@ -1,5 +1,6 @@
 mod calls;
 mod client;
+mod discovery;
 mod floor;
 mod groups;
 mod jobs;
@@ -63,6 +64,7 @@ pub(crate) fn main() {
     calls::compare(&mut report);
     stores(&mut report);
     client::compare(&mut report);
+    discovery::compare(&mut report);
     launchers(&mut report);
     growth(&mut report);
     latency::measure(&mut report);

@@ -1,49 +1,85 @@
-//! A key-value service with a primary and followers, which start in any order.
+//! A key-value service whose replicas start in any order, elect a primary, and fail over.
 //!
-//! This is an example of the runtime, and not a consensus protocol. The primary is fixed, nothing is
-//! kept on disk, and nobody takes over when it dies. A write is acknowledged once the primary and
-//! one follower have it.
+//! This is an example of the runtime, and no database: it keeps nothing on disk. A write is
+//! acknowledged once most replicas have it, and lasts for as long as most never lose their memory
+//! at once. Run no more replicas than `--replicas` says.
 
 mod client;
-mod net;
 mod node;
+mod primary;
 mod protocol;
+mod replica;
 
-use anyhow::Context;
-use clap::Parser;
-use musterpoint::{Acceptor, Endpoint, EndpointList, Server, shutdown_signal};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+use musterpoint::rendezvous::Registry;
+use musterpoint::{Acceptor, Endpoint, Server, shutdown_signal};
 
 use crate::client::Client;
-use crate::node::Node;
 
 #[derive(Parser)]
+struct Args {
+    #[command(subcommand)]
+    command: Command,
+    /// HOST:PORT of `musterpoint serve`, or etcd://…
+    #[arg(long, global = true, env = "MUSTERPOINT_STORE", default_value = "localhost:29500")]
+    store: String,
+}
+
+#[derive(Subcommand)]
 enum Command {
-    /// Run the node that takes writes
-    Primary { listen: Endpoint },
-    /// Run a node that copies the primary, and sends clients there
-    Follower { listen: Endpoint, primary: Endpoint },
-    /// Write a key, through any of the nodes
-    Set { seeds: EndpointList, key: String, value: String },
-    /// Read a key, through any of the nodes
-    Get { seeds: EndpointList, key: String },
+    /// Run a replica, at an address that the others can reach
+    Replica {
+        listen: Endpoint,
+        /// How many there are in all
+        #[arg(long, default_value_t = 3)]
+        replicas: usize,
+        /// How many seconds one may be frozen or cut off before it counts as gone
+        #[arg(long, default_value_t = 3)]
+        silence: u64,
+    },
+    /// Write a key
+    Set { key: String, value: String },
+    /// Read keys
+    Get { keys: Vec<String> },
+    /// Write numbered keys without end, and print each that is acknowledged
+    Fill,
 }
 
 #[tokio::main]
-async fn main() -> anyhow::Result<()> {
+async fn main() -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
-    match Command::parse() {
-        Command::Primary { listen } => run(Node::primary(), listen).await,
-        Command::Follower { listen, primary } => run(Node::follower(primary), listen).await,
-        Command::Set { seeds, key, value } => Client::new(seeds)?.set(key, value).await,
-        Command::Get { seeds, key } => {
-            println!("{}", Client::new(seeds)?.get(key).await?.context("there is no such key")?);
-            Ok(())
+    let Args { command, store } = Args::parse();
+    let client = || Client::new(&Registry::open(&store)?);
+    match command {
+        Command::Replica { listen, replicas, silence } => {
+            let registry = Registry::builder().silence_timeout(Duration::from_secs(silence));
+            let (stop, acceptor) = (shutdown_signal()?, Acceptor::bind(listen).await?);
+            let address = acceptor.local_addr();
+            println!("listening on {address}");
+            let server =
+                Server::new(acceptor).shutdown_on(stop).drain_timeout(Duration::from_secs(1));
+            node::run(server, &registry.open(&store)?, address, replicas).await?;
+        }
+        Command::Set { key, value } => client()?.set(key, value).await?,
+        Command::Get { keys } => {
+            let client = client()?;
+            for key in keys {
+                println!("{}", client.get(key).await?.context("there is no such key")?);
+            }
+        }
+        Command::Fill => {
+            let client = client()?;
+            for key in (0_u64..).map(|number| number.to_string()) {
+                match client.set(key.clone(), format!("the value of {key}")).await {
+                    Ok(()) => println!("{key}"),
+                    Err(error) => tracing::warn!("{key}: {error}"),
+                }
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
         }
     }
-}
-
-async fn run(node: Node, listen: Endpoint) -> anyhow::Result<()> {
-    let (stop, acceptor) = (shutdown_signal()?, Acceptor::bind(listen).await?);
-    println!("listening on {}", acceptor.local_addr());
-    net::serve(node.into(), Server::new(acceptor).shutdown_on(stop)).await
+    Ok(())
 }

@@ -1,108 +1,87 @@
-//! The keys, and their copying from the primary to its followers.
+//! A replica's process: it registers, stands for election, and answers requests.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
-use std::time::Duration;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, Weak};
 
-use anyhow::{Result, bail};
-use musterpoint::Endpoint;
-use tokio::sync::watch;
-use tokio::time::timeout;
+use anyhow::{Result, anyhow};
+use musterpoint::acceptor::Closing;
+use musterpoint::rendezvous::Registry;
+use musterpoint::{Framed, Server, calls};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
 
-use crate::client::Client;
-use crate::protocol::{Reply, Request, Write};
-
-/// How long a write waits for a follower, and a follower for a write.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// With these, a batch of writes always fits a frame.
-const MAX_WRITE_LEN: usize = 64 << 10;
-const MAX_BATCH: usize = 512;
-
-pub(crate) struct Node {
-    /// `None` on the primary itself.
-    primary: Option<Endpoint>,
-    /// A primary that restarts begins another log, which followers must not mix with theirs.
-    id: u64,
-    log: watch::Sender<Log>,
-    /// How many writes the furthest follower has.
-    copied: watch::Sender<usize>,
-}
+use crate::primary::Primary;
+use crate::protocol::{NAME, Reply, Request};
+use crate::replica::Replica;
 
 #[derive(Default)]
-struct Log {
-    writes: Vec<Write>,
-    keys: HashMap<String, String>,
+struct Node {
+    replica: Mutex<Replica>,
+    primary: Mutex<Weak<Primary>>,
+}
+
+/// Runs until the server has shut down. The others reach that at `address`.
+pub(crate) async fn run(
+    server: Server,
+    registry: &Registry,
+    address: SocketAddr,
+    replicas: usize,
+) -> Result<()> {
+    let node = Arc::<Node>::default();
+    let serving = server
+        .with_state(Arc::clone(&node))
+        .run(|stream, _, closing, node| serve(node, stream, closing));
+    tokio::select! {
+        end = serving => drop(end?),
+        failed = stand(&node, registry, address, replicas) => failed?,
+    }
+    registry.flush().await;
+    Ok(())
+}
+
+/// Registers, and leads whenever it is elected.
+async fn stand(
+    node: &Node,
+    registry: &Registry,
+    address: SocketAddr,
+    replicas: usize,
+) -> Result<()> {
+    let (_entry, mut watch) = (registry.register(NAME, address).await?, registry.watch(NAME)?);
+    let mut view = watch.next().await?;
+    loop {
+        let primary = Arc::new(Primary::new(registry.elect(NAME, address).await?, replicas));
+        *node.primary.lock().unwrap() = Arc::downgrade(&primary);
+        let why = loop {
+            tokio::select! {
+                newer = watch.next() => view = newer?,
+                lost = primary.lock.lost() => break lost.into(),
+                Err(fenced) = primary.lead(view.entries()) => break fenced,
+            }
+        };
+        tracing::warn!("this replica is no longer the primary: {why}");
+    }
+}
+
+async fn serve(node: Arc<Node>, mut stream: TcpStream, closing: Closing) -> Result<()> {
+    stream.write_u8(node.primary().is_ok().into()).await?;
+    let answer = async |request| {
+        node.answer(request).await.unwrap_or_else(|error| Reply::Failed(error.to_string()))
+    };
+    Ok(calls::serve(Framed::new(stream).postcard(), closing, answer).await?)
 }
 
 impl Node {
-    pub(crate) fn primary() -> Self {
-        let (log, copied) = Default::default();
-        Self { primary: None, id: RandomState::new().hash_one(()), log, copied }
-    }
-
-    pub(crate) fn follower(primary: Endpoint) -> Self {
-        Self { primary: Some(primary), ..Self::primary() }
-    }
-
-    pub(crate) async fn answer(&self, request: Request) -> Reply {
+    async fn answer(&self, request: Request) -> Result<Reply> {
         match request {
-            Request::WhoIsPrimary => Reply::Primary(self.primary.clone()),
-            Request::Get(key) => Reply::Value(self.log.borrow().keys.get(&key).cloned()),
-            _ if self.primary.is_some() => Reply::Failed("this is a follower".into()),
-            Request::Set(write) => self.set(write).await,
-            Request::Pull { id, len } => self.writes_after(id, len).await,
+            Request::Get(key) => self.primary()?.get(&key).await,
+            Request::Set(write) => self.primary()?.set(write).await,
+            Request::Fence(fence) => Ok(self.replica.lock().unwrap().fence(fence)),
+            Request::Append(from, log) => Ok(self.replica.lock().unwrap().append(from, log)),
         }
     }
 
-    async fn set(&self, write: Write) -> Reply {
-        if write.0.len() + write.1.len() > MAX_WRITE_LEN {
-            return Reply::Failed(format!("a key and its value may have {MAX_WRITE_LEN} bytes"));
-        }
-        let len = self.append([write]);
-        match timeout(PATIENCE, self.copied.subscribe().wait_for(|&copied| copied >= len)).await {
-            Ok(_) => Reply::Acknowledged,
-            Err(_) => Reply::Failed("no follower has it yet".into()),
-        }
-    }
-
-    async fn writes_after(&self, id: Option<u64>, len: usize) -> Reply {
-        let mut log = self.log.subscribe();
-        if id.is_some_and(|id| id != self.id) || len > log.borrow().writes.len() {
-            return Reply::Writes { id: self.id, writes: Vec::new() };
-        }
-        self.copied.send_modify(|copied| *copied = len.max(*copied));
-        _ = timeout(PATIENCE, log.wait_for(|log| log.writes.len() > len)).await;
-        let writes = log.borrow().writes[len..].iter().take(MAX_BATCH).cloned().collect();
-        Reply::Writes { id: self.id, writes }
-    }
-
-    /// Copies the primary's writes, for as long as it is the same primary.
-    pub(crate) async fn follow(self: Arc<Self>) -> Result<()> {
-        let Some(primary) = &self.primary else { return std::future::pending().await };
-        let (mut primary, mut id, mut len) = (Client::new(primary)?, None, 0);
-        loop {
-            match primary.ask(Request::Pull { id, len }).await {
-                Ok(Reply::Writes { id: theirs, .. }) if *id.get_or_insert(theirs) != theirs => {
-                    bail!("the primary has restarted, and has lost its keys");
-                }
-                Ok(Reply::Writes { writes, .. }) => len = self.append(writes),
-                Ok(other) => bail!("the primary says: {other:?}"),
-                Err(error) => tracing::warn!("cannot follow the primary: {error}"),
-            }
-        }
-    }
-
-    /// Gives the new length of the log.
-    fn append(&self, writes: impl IntoIterator<Item = Write>) -> usize {
-        let mut len = 0;
-        self.log.send_modify(|log| {
-            for (key, value) in writes {
-                log.keys.insert(key.clone(), value.clone());
-                log.writes.push((key, value));
-            }
-            len = log.writes.len();
-        });
-        len
+    fn primary(&self) -> Result<Arc<Primary>> {
+        let own = self.primary.lock().unwrap().upgrade().filter(|primary| primary.is_ready());
+        own.ok_or_else(|| anyhow!("this replica is not the primary"))
     }
 }

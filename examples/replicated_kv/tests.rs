@@ -1,92 +1,94 @@
 //! Takes the service through faults with the test kit. No acknowledged write may be lost.
 
 mod client;
-mod net;
 mod node;
+mod primary;
 mod protocol;
+mod replica;
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
+use musterpoint::rendezvous::Registry;
 use musterpoint::testing::{Proxy, ReservedPort};
-use musterpoint::{Framed, Server, connect};
+use musterpoint::{Server, store};
 use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinHandle, JoinSet};
 
-use crate::client::Client;
-use crate::node::Node;
-use crate::protocol::{Reply, Request};
+use crate::client::{Client, to_replica};
+use crate::protocol::{Log, NAME, Reply, Request};
 
-const PRIMARY: usize = 0;
+const SILENCE: Duration = Duration::from_secs(1);
 
-/// A primary and two followers, each of which reaches the primary through a proxy of its own.
 struct Cluster {
-    ports: [ReservedPort; 3],
-    proxies: [Proxy; 3],
-    running: [Option<Running>; 3],
+    registry: Registry,
+    replicas: [Replica; 3],
+    _store: store::Server,
 }
 
-struct Running {
-    stop: oneshot::Sender<()>,
-    task: JoinHandle<anyhow::Result<()>>,
+/// One proxy stands between it and its peers, and another between it and the store.
+struct Replica {
+    port: ReservedPort,
+    front: Proxy,
+    to_store: Proxy,
+    running: Option<(oneshot::Sender<()>, JoinHandle<anyhow::Result<()>>)>,
 }
 
 impl Cluster {
-    fn new() -> Self {
-        let ports: [ReservedPort; 3] = Default::default();
-        let proxies = [(); 3].map(|()| Proxy::start(ports[PRIMARY].addr()));
-        Self { ports, proxies, running: Default::default() }
+    async fn new() -> Self {
+        let store = store::Server::bind("127.0.0.1:0").await.unwrap();
+        let replicas = [(); 3].map(|()| {
+            let (port, to_store) = (ReservedPort::new(), Proxy::start(store.local_addr()));
+            Replica { front: Proxy::start(port.addr()), port, to_store, running: None }
+        });
+        Self { registry: Registry::open(store.local_addr()).unwrap(), replicas, _store: store }
     }
 
-    fn started() -> Self {
-        let mut cluster = Self::new();
-        (0..3).for_each(|index| cluster.start(index));
+    async fn started() -> Self {
+        let mut cluster = Self::new().await;
+        cluster.replicas.iter_mut().for_each(Replica::start);
         cluster
     }
 
-    fn start(&mut self, index: usize) {
-        let node = match index {
-            PRIMARY => Node::primary(),
-            _ => Node::follower(self.proxies[index].addr().into()),
-        };
-        let (stop, stopped) = oneshot::channel();
-        let server = Server::new(self.ports[index].listen()).shutdown_on(stopped);
-        self.running[index] =
-            Some(Running { stop, task: tokio::spawn(net::serve(node.into(), server)) });
-    }
-
-    async fn stop(&mut self, index: usize) {
-        let Running { stop, task } = self.running[index].take().unwrap();
-        drop(stop);
-        soon(task).await.unwrap().unwrap();
-    }
-
-    fn seeds(&self) -> [SocketAddr; 3] {
-        self.ports.each_ref().map(ReservedPort::addr)
-    }
-
-    /// The keys that this one node lacks.
-    async fn lacks(&self, index: usize, keys: &[String]) -> Vec<String> {
-        let mut link = Framed::new(connect(&self.ports[index]).await.unwrap()).postcard();
-        let mut lacking = Vec::new();
-        for key in keys {
-            match link.request(&Request::Get(key.clone())).await.unwrap() {
-                Reply::Value(Some(value)) => assert_eq!(value, value_of(key)),
-                _ => lacking.push(key.clone()),
+    /// The index of the elected replica, and its fence.
+    async fn primary(&self) -> (usize, u64) {
+        let mut watch = self.registry.watch(NAME).unwrap();
+        loop {
+            if let Some(holder) = soon(watch.next()).await.unwrap().holder() {
+                let is_it = |replica: &Replica| replica.front.addr().to_string() == holder.value();
+                return (self.replicas.iter().position(is_it).unwrap(), holder.fence().unwrap());
             }
         }
-        lacking
     }
 
-    /// Every key can be read through the seed list, and reaches both followers.
+    /// Until another than `old` is elected.
+    async fn failover(&self, old: usize) {
+        let mut watch = self.registry.watch(NAME).unwrap();
+        let address = self.replicas[old].front.addr().to_string();
+        while soon(watch.next()).await.unwrap().leader().is_none_or(|leader| leader == address) {}
+    }
+
     async fn assert_has(&self, keys: &[String]) {
-        let mut client = Client::new(self.seeds()).unwrap();
+        let client = Client::new(&self.registry).unwrap();
         for key in keys {
             assert_eq!(client.get(key.clone()).await.unwrap(), Some(value_of(key)));
         }
-        for follower in [1, 2] {
-            soon(async { while !self.lacks(follower, keys).await.is_empty() {} }).await;
-        }
+    }
+}
+
+impl Replica {
+    fn start(&mut self) {
+        let registry =
+            Registry::builder().silence_timeout(SILENCE).open(self.to_store.addr()).unwrap();
+        let ((stop, stopped), address) = (oneshot::channel(), self.front.addr());
+        let server = Server::new(self.port.listen()).shutdown_on(stopped);
+        let task = tokio::spawn(async move { node::run(server, &registry, address, 3).await });
+        self.running = Some((stop, task));
+    }
+
+    async fn stop(&mut self) {
+        let (stop, task) = self.running.take().unwrap();
+        drop(stop);
+        soon(task).await.unwrap().unwrap();
     }
 }
 
@@ -97,10 +99,10 @@ struct Load {
 }
 
 impl Load {
-    fn start(seeds: [SocketAddr; 3]) -> Self {
+    fn start(registry: &Registry) -> Self {
         let ((record, acknowledged), mut clients) = (watch::channel(Vec::new()), JoinSet::new());
         for name in 0..4 {
-            let (record, mut client) = (record.clone(), Client::new(seeds).unwrap());
+            let (record, client) = (record.clone(), Client::new(registry).unwrap());
             clients.spawn(async move {
                 for key in (0..).map(|number: u64| format!("{name}/{number}")) {
                     if client.set(key.clone(), value_of(&key)).await.is_ok() {
@@ -132,82 +134,59 @@ async fn soon<T>(future: impl Future<Output = T>) -> T {
 }
 
 #[tokio::test]
-async fn the_nodes_and_the_clients_start_in_any_order() {
-    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
-        let mut cluster = Cluster::new();
-        let mut load = Load::start(cluster.seeds());
-        for index in order {
-            cluster.start(index);
-            // The node is serving before the next one starts.
-            assert_eq!(cluster.lacks(index, &["absent".into()]).await.len(), 1);
-        }
+async fn clients_may_start_first_and_a_majority_is_enough() {
+    let mut cluster = Cluster::new().await;
+    let mut load = Load::start(&cluster.registry);
+    cluster.replicas[2].start();
+    assert_eq!(cluster.primary().await.0, 2);
+    assert!(load.acknowledged.borrow().is_empty());
+    cluster.replicas[0].start();
+    load.progress().await;
+    cluster.assert_has(&load.stop().await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_primary_in_turn_is_stopped_and_restarted_under_load() {
+    let mut cluster = Cluster::started().await;
+    let mut load = Load::start(&cluster.registry);
+    for _ in 0..3 {
         load.progress().await;
-        cluster.assert_has(&load.stop().await).await;
+        let (old, _) = cluster.primary().await;
+        cluster.replicas[old].stop().await;
+        cluster.failover(old).await;
+        load.progress().await;
+        cluster.replicas[old].start();
     }
-}
-
-#[tokio::test]
-async fn a_client_that_knows_only_a_follower_finds_the_primary() {
-    let cluster = Cluster::started();
-    let key = String::from("key");
-    Client::new(&cluster.ports[2]).unwrap().set(key.clone(), value_of(&key)).await.unwrap();
-    cluster.assert_has(&[key]).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_follower_is_cut_off_frozen_and_restarted_under_load() {
-    let mut cluster = Cluster::started();
-    let mut load = Load::start(cluster.seeds());
-    load.progress().await;
-
-    cluster.proxies[1].cut().await;
-    load.progress().await;
-    cluster.proxies[1].restore();
-
-    // From here on, only the follower that was cut off can get a write acknowledged.
-    cluster.proxies[2].freeze();
-    load.progress().await;
-    cluster.proxies[2].restore();
-
-    cluster.stop(1).await;
-    load.progress().await;
-    cluster.start(1);
-    load.progress().await;
-    cluster.assert_has(&load.stop().await).await;
-}
-
-#[tokio::test]
-async fn replication_works_over_a_slow_link_that_splits_messages() {
-    let cluster = Cluster::started();
-    for proxy in &cluster.proxies {
-        proxy.delay(Duration::from_millis(1));
-        proxy.split(7);
-    }
-    let mut load = Load::start(cluster.seeds());
-    load.progress().await;
     cluster.assert_has(&load.stop().await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn acknowledged_writes_outlive_a_shutdown_of_the_primary_under_load() {
-    let mut cluster = Cluster::started();
-    let mut load = Load::start(cluster.seeds());
+async fn a_primary_that_is_cut_off_from_the_store_is_replaced_and_fenced() {
+    let cluster = Cluster::started().await;
+    let mut load = Load::start(&cluster.registry);
     load.progress().await;
-    cluster.stop(PRIMARY).await;
+    let (old, fence) = cluster.primary().await;
+    cluster.replicas[old].to_store.cut().await;
+    cluster.failover(old).await;
+    load.progress().await;
 
-    let keys = load.stop().await;
-    let lacking = cluster.lacks(1, &keys).await;
-    assert_eq!(cluster.lacks(2, &lacking).await, [""; 0], "neither follower has these");
+    for other in [1, 2].map(|step| &cluster.replicas[(old + step) % 3]) {
+        let late = Request::Append(0, Log { fence, writes: Vec::new() });
+        let reply = to_replica(&other.port.addr().to_string()).unwrap().call(late).await;
+        assert!(matches!(reply, Ok(Reply::Fenced)), "{reply:?}");
+    }
+    cluster.assert_has(&load.stop().await).await;
 }
 
 #[tokio::test]
-async fn a_follower_refuses_a_primary_that_has_lost_its_keys() {
-    let mut cluster = Cluster::new();
-    [PRIMARY, 1].into_iter().for_each(|index| cluster.start(index));
-    Client::new(cluster.seeds()).unwrap().set("key".into(), "value".into()).await.unwrap();
-    cluster.stop(PRIMARY).await;
-    cluster.start(PRIMARY);
-
-    let Running { stop: _running, task } = cluster.running[1].take().unwrap();
-    assert!(soon(task).await.unwrap().unwrap_err().to_string().contains("has lost its keys"));
+async fn replication_works_over_slow_links_that_split_messages_while_one_is_frozen() {
+    let cluster = Cluster::started().await;
+    for replica in &cluster.replicas {
+        replica.front.delay(Duration::from_millis(1));
+        replica.front.split(7);
+    }
+    cluster.replicas[(cluster.primary().await.0 + 1) % 3].front.freeze();
+    let mut load = Load::start(&cluster.registry);
+    load.progress().await;
+    cluster.assert_has(&load.stop().await).await;
 }

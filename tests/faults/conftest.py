@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 import pytest
+from etcd import BUILDS, Etcd
 from network import BRIDGE, GATEWAY, Dns, Host
 from programs import run
 
@@ -33,3 +34,21 @@ def dns(network: Dns) -> Dns:
 def hosts() -> Iterator[list[Host]]:
     with ExitStack() as cleanup:
         yield [Host(index, cleanup) for index in (1, 2, 3)]
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def cluster(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Etcd]:
+    with ExitStack() as cleanup:
+        hosts = [Host(index, cleanup) for index in (11, 12, 13)]
+        yield Etcd(BUILDS[request.param], hosts, tmp_path_factory.mktemp("etcd"))
+
+
+@pytest.fixture
+def etcd(cluster: Etcd) -> Iterator[Etcd]:
+    yield cluster
+    for host, process in cluster.processes.items():
+        host.heal()
+        if process.poll() is not None:
+            cluster.start(host)
+    cluster.wait_until_whole()
+    cluster.control("del", "--prefix", "/")

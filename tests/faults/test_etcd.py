@@ -7,13 +7,11 @@ import sys
 import textwrap
 import time
 import urllib.request
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from etcd import BUILDS, Etcd
 from manual import code_blocks, container_commands
-from network import Host
 from programs import eventually, finish, finish_all, line_with, run, running, within
 
 SILENCE = 3
@@ -23,24 +21,6 @@ musterpoint join all >/dev/null
 echo round $MUSTERPOINT_ROUND size $WORLD_SIZE of run $MUSTERPOINT_RUN store $MUSTERPOINT_STORE
 exit $(musterpoint kv get exit --timeout 10m)
 """
-
-
-@pytest.fixture(scope="module", params=BUILDS)
-def cluster(request, tmp_path_factory):
-    with ExitStack() as cleanup:
-        hosts = [Host(index, cleanup) for index in (11, 12, 13)]
-        yield Etcd(BUILDS[request.param], hosts, tmp_path_factory.mktemp("etcd"))
-
-
-@pytest.fixture
-def etcd(cluster):
-    yield cluster
-    for host, process in cluster.processes.items():
-        host.heal()
-        if process.poll() is not None:
-            cluster.start(host)
-    cluster.wait_until_whole()
-    cluster.control("del", "--prefix", "/")
 
 
 @pytest.fixture
@@ -217,6 +197,30 @@ def test_tls_client_certificates_and_passwords(hosts, tmp_path, build):
     launch(etcd.address, "pasted-root", ETCDCTL_CACERT=tmp_path / "pasted-ca.pem")
     launch(f"etcd://trainer:{password}@{etcd.members}")
     launch(etcd.address, ETCDCTL_USER="trainer", ETCDCTL_PASSWORD=password)
+    store, files = (
+        f"etcd://trainer:{password}@{etcd.members}",
+        {"CACERT": "ca.pem", "CERT": "nobody.pem", "KEY": "nobody.key"},
+    )
+    settings = {f"ETCDCTL_{key}": tmp_path / file for key, file in files.items()}
+    held = run(
+        "musterpoint",
+        "lock",
+        "db",
+        "--store",
+        store,
+        "musterpoint",
+        "watch",
+        "db",
+        "--once",
+        "--store",
+        store,
+        **settings,
+    )
+    assert held.startswith("+ holder")
+    for line in ("lock db true", "register db a true", "watch db"):
+        assert "permission denied" in run(
+            "musterpoint", "--store", f"{store}/elsewhere", *line.split(), code=1, **settings
+        )
     assert "invalid user ID or password" in launch(f"etcd://trainer:s3cret@{etcd.members}", code=1)
     assert "permission denied" in launch(f"etcd://trainer:{password}@{etcd.members}/elsewhere", code=1)
     assert "permission denied" in launch(etcd.address, code=1)

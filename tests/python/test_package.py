@@ -35,7 +35,7 @@ def test_the_stubs_match_the_module(tmp_path, monkeypatch):
     run(TOOLS / "python", "-m", "mypy.stubtest", "musterpoint._native")
 
 
-@pytest.mark.parametrize("name", ["Store", "Group", "Job", "Round"])
+@pytest.mark.parametrize("name", ["Store", "Group", "Job", "Round", "Lock", "Registration", "Watch"])
 def test_both_forms_have_the_same_documented_calls(name):
     def calls(module):
         members = {key: value for key, value in inspect.getmembers(getattr(module, name)) if key[0] != "_"}

@@ -132,14 +132,18 @@ async fn the_tls_service_answers_under_its_own_name_only() {
 }
 
 #[tokio::test]
-async fn the_replicated_service_is_used_through_a_follower() {
-    let start = |args: &[&str]| Process::start("examples/replicated_kv", args);
-    let mut primary = start(&["primary", "127.0.0.1:0"]);
-    let mut follower = start(&["follower", "127.0.0.1:0", &primary.listening().await.to_string()]);
-    let seed = follower.listening().await.to_string();
-    start(&["set", &seed, "colour", "teal"]).finish().await.success();
-    assert_eq!(start(&["get", &seed, "colour"]).finish().await.success(), "teal\n");
-    assert_says(start(&["get", &seed, "size"]).finish().await.failure(1), &["no such key"]);
+async fn the_replicated_service_is_found_by_name_and_outlives_its_primary() {
+    let store = musterpoint::store::Server::bind("127.0.0.1:0").await.unwrap();
+    let flag = format!("--store={}", store.local_addr());
+    let start =
+        |args: &[&str]| Process::start("examples/replicated_kv", &[args, &[&flag]].concat());
+    let primary = start(&["replica", "127.0.0.1:0"]);
+    eventually(async || store.totals().lock_holders == 1).await;
+    let _others = [(); 2].map(|()| start(&["replica", "127.0.0.1:0"]));
+    start(&["set", "colour", "teal"]).finish().await.success();
+    primary.kill().await;
+    assert_eq!(start(&["get", "colour"]).finish().await.success(), "teal\n");
+    assert_says(start(&["get", "size"]).finish().await.failure(1), &["no such key"]);
 }
 
 #[tokio::test]
@@ -157,11 +161,13 @@ async fn every_server_stops_cleanly_on_sigterm_despite_idle_and_unfinished_clien
         server.signal(nix::sys::signal::SIGTERM);
         server.finish().await.success();
     };
+    let store = ReservedPort::new();
+    let store = store.addr().to_string();
     let servers = [
         ("axum_server", &[any][..]),
         ("echo_server", &[any]),
         ("gatekeeper", &[any, "word"]),
-        ("replicated_kv", &["primary", any]),
+        ("replicated_kv", &["replica", any, "--store", &store]),
         ("tls_server", &[any, &own, &ca]),
         ("tonic_server", &[any]),
         ("tvm_tracker", &[any]),

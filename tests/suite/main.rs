@@ -5,6 +5,7 @@
 
 mod accepting;
 mod addresses;
+mod backends;
 #[cfg(target_os = "linux")]
 mod blame;
 mod calls;
@@ -47,6 +48,10 @@ mod process;
 mod proxies;
 mod raw;
 mod reconnecting;
+mod registry;
+#[cfg(target_os = "linux")]
+mod registry_commands;
+mod registry_store;
 mod renewing;
 mod send;
 #[cfg(target_os = "linux")]

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use musterpoint::rendezvous::Job;
+use musterpoint::rendezvous::{Job, Registry};
 use tokio::io::AsyncWriteExt;
 
 use crate::launching::launch;
@@ -47,6 +47,26 @@ async fn the_first_response_has_the_state_as_text_and_the_metrics_only_totals() 
     );
     assert_says(request(port, "POST /", "127.0.0.1").await, &["405"]);
     assert_says(request(port, "GET /", "rebound.example").await, &["404"]);
+}
+
+#[tokio::test]
+async fn registrations_holders_and_waiters_are_shown_and_counted() {
+    let (_server, store, port) = serve("--metrics 127.0.0.1:0").await;
+    let registry = Registry::open(store).unwrap();
+    let _claims =
+        (registry.register("<b>db", "<i>a").await, registry.elect("<b>db", "first").await);
+    let counted = async || {
+        let metrics = request(port, "GET /metrics", "any").await;
+        ["_registrations 1\n", "_lock_holders 1\n", "_lock_waiters 1\n"]
+            .iter()
+            .all(|line| metrics.contains(line))
+    };
+    let mut waiting = std::pin::pin!(registry.elect("<b>db", "second"));
+    pending_after(&mut waiting, eventually(counted)).await;
+    assert_says(
+        request(port, "GET /", "localhost").await,
+        &["Name &lt;b&gt;db", "holds the lock</td><td>first", "waits</td><td>second", "&lt;i&gt;a"],
+    );
 }
 
 #[tokio::test]

@@ -119,3 +119,14 @@ fn jobs(mut job: rendezvous::Job, round: rendezvous::Round) {
     send(job.next_round());
     send((job.leave(), round.ended(), round));
 }
+
+fn registries(
+    registry: rendezvous::Registry,
+    (entry, mut watch): (rendezvous::Registration, rendezvous::Watch),
+    (lock, named): (rendezvous::Lock, rendezvous::NamedEndpoints),
+) {
+    send((registry.register("", ""), registry.elect("", ""), registry.lock("")));
+    send((registry.try_lock(""), registry.lock_within("", ms(1)), musterpoint::connect(&named)));
+    send((watch.next(), lock.lost()));
+    send((entry.withdraw(), lock.release()));
+}

@@ -1,5 +1,6 @@
 //! A fresh server process for each run, and what it spends.
 
+use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -21,6 +22,7 @@ pub(super) enum Kind {
     Ours,
     PyTorch,
     Redis,
+    Etcd,
     Floor,
 }
 
@@ -35,6 +37,7 @@ pub(super) struct Server {
     pub(super) addr: SocketAddr,
     process: Child,
     idle_kib: f64,
+    _data: tempfile::TempDir,
 }
 
 pub(super) fn command(line: &str) -> Command {
@@ -47,18 +50,35 @@ pub(super) fn command(line: &str) -> Command {
 impl Server {
     pub(super) async fn start(kind: Kind) -> Self {
         let addr = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let port = addr.port().to_string();
+        let (port, data) = (addr.port().to_string(), tempfile::tempdir().unwrap());
         let process = match kind {
-            Kind::Ours => command(&format!("musterpoint serve --listen {addr}")).spawn(),
+            Kind::Ours => {
+                command("musterpoint serve --listen 127.0.0.1:0").stdout(Stdio::piped()).spawn()
+            }
+            Kind::Etcd => command("etcd --listen-peer-urls http://127.0.0.1:0 --data-dir")
+                .arg(data.path())
+                .args(
+                    ["listen", "advertise"]
+                        .map(|what| format!("--{what}-client-urls=http://{addr}")),
+                )
+                .spawn(),
             Kind::PyTorch => command("python -c").args([PYTORCH_SERVER, &port]).spawn(),
             Kind::Floor => command(&format!("compare --floor-on {addr}")).spawn(),
             Kind::Redis => command("redis-server --bind 127.0.0.1")
                 .args(["--port", &port, "--save", ""])
                 .spawn(),
         };
-        let mut server = Self { addr, process: process.unwrap(), idle_kib: 0.0 };
+        let mut server = Self { addr, process: process.unwrap(), idle_kib: 0.0, _data: data };
+        // On any other port, our store would wait for earlier holders before it granted a lock.
+        if let Some(stdout) = server.process.stdout.take() {
+            let line = BufReader::new(stdout).lines().next().unwrap().unwrap();
+            server.addr = line.strip_prefix("listening on ").unwrap().parse().unwrap();
+        }
+        let addr = server.addr;
         match kind {
-            Kind::Redis | Kind::Floor => drop(musterpoint::connect(addr).await.unwrap()),
+            Kind::Redis | Kind::Etcd | Kind::Floor => {
+                drop(musterpoint::connect(addr).await.unwrap())
+            }
             _ => drop(Client::connect(addr).await.unwrap()),
         }
         server.idle_kib = server.kib("VmRSS:");
@@ -73,12 +93,20 @@ impl Server {
         Cost { wall, cpu, memory: (self.kib("VmHWM:") - self.idle_kib) / 1024.0 }
     }
 
-    async fn cpu_once_idle(&self) -> Duration {
+    pub(super) fn cpu(&self) -> Duration {
         let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(self.process.id() as i32)).unwrap();
+        clock.now().unwrap().into()
+    }
+
+    pub(super) fn resident_mib(&self) -> f64 {
+        self.kib("VmRSS:") / 1024.0
+    }
+
+    async fn cpu_once_idle(&self) -> Duration {
         loop {
-            let before = Duration::from(clock.now().unwrap());
+            let before = self.cpu();
             tokio::time::sleep(Duration::from_millis(20)).await;
-            let now = Duration::from(clock.now().unwrap());
+            let now = self.cpu();
             if now - before < Duration::from_micros(200) {
                 return now;
             }

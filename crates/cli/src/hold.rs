@@ -105,7 +105,9 @@ async fn run(
     let (_logs, holder) = (LogThread::start()?, Holder::new()?);
     let builder = Registry::builder().silence_timeout(silence).timeout(timeout);
     let registry = options.registry(holder.guard(builder))?;
-    match holder.run(hold(&registry), command).await {
+    let result = holder.run(hold(&registry), command).await;
+    registry.flush().await;
+    match result {
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(Failure::usage(error)),
         result => Ok(result?.into()),
     }

@@ -82,7 +82,7 @@ impl Holder {
     ) -> io::Result<u8> {
         let hold = tokio::select! {
             biased;
-            signal = next_stop(&mut self.signals) => return Ok(128 + signal as u8),
+            signal = next_stop(&mut self.signals) => return Ok(shell_code(signal)),
             hold = hold => hold?,
         };
         match hold {
@@ -93,10 +93,9 @@ impl Holder {
             }
         }
         let exit = if command.is_empty() {
-            next_stop(&mut self.signals).await;
-            Ok(Exit(0))
+            Ok(shell_code(next_stop(&mut self.signals).await))
         } else {
-            self.supervise(command).await
+            self.supervise(command).await.map(Exit::shell_code)
         };
         self.withdraw().await;
         if let Some((lock, _)) = self.lock.take() {
@@ -104,8 +103,8 @@ impl Holder {
             self.loss = self.loss.or(released.err().map(|error| error.to_string()));
         }
         match (exit?, self.loss) {
-            (exit, Some(loss)) if exit.is_success() => Err(io::Error::other(loss)),
-            (exit, _) => Ok(exit.shell_code()),
+            (0, Some(loss)) => Err(io::Error::other(loss)),
+            (code, _) => Ok(code),
         }
     }
 
@@ -219,4 +218,8 @@ async fn next_stop(signals: &mut Signals) -> Signal {
             return signal;
         }
     }
+}
+
+fn shell_code(signal: Signal) -> u8 {
+    128 + signal as u8
 }

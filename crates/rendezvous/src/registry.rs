@@ -195,6 +195,18 @@ impl Registry {
         self.acquire(name, value.to_string(), Patience::Unlimited)
     }
 
+    /// Waits up to 2 s until the store has let go of all that has been dropped or cancelled.
+    ///
+    /// Call it before the process exits. etcd cannot see an exit, and would keep an entry, a lock or a
+    /// place in a queue for the silence time.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel safe.
+    pub async fn flush(&self) {
+        self.0.flush().await;
+    }
+
     #[doc(hidden)]
     pub async fn acquire(
         &self,
@@ -209,8 +221,7 @@ impl Registry {
 impl Registration {
     /// Removes the entry, and waits up to 2 s for the store to say so.
     ///
-    /// Dropping it does the same in the background, which a process that exits may cut short. On etcd,
-    /// the entry then stays for the silence time.
+    /// Dropping it does the same [in the background](Registry::flush).
     ///
     /// # Cancel safety
     ///

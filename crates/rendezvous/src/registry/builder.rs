@@ -123,10 +123,10 @@ impl RegistryBuilder {
     pub fn open_etcd(self, etcd: crate::Etcd) -> Result<Registry, Error> {
         self.check()?;
         let (backend, queues) = Backend::new(etcd.to_string(), self.timeout);
-        let access =
-            Arc::new(super::etcd::Access::new(etcd, self.silence, backend.contact.clone()));
+        let shared =
+            Arc::new(super::etcd::Shared::new(etcd, self.silence, backend.contact.clone()));
         for commands in queues {
-            tokio::spawn(super::etcd::run(Arc::clone(&access), commands));
+            tokio::spawn(super::etcd::run(Arc::clone(&shared), commands));
         }
         Ok(Registry(Arc::new(backend)))
     }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use musterpoint_proto::job::Lease;
@@ -11,7 +11,7 @@ use musterpoint_proto::registry::message::{Claim, ClaimId, ClaimKind, MAX_VALUE_
 use musterpoint_proto::registry::message::{Entry, EntryId, Obstacle, Refusal};
 use musterpoint_proto::registry::{Change, Event, Loss};
 use musterpoint_proto::wire::MAX_TEXT_LEN;
-use musterpoint_util::{deadline_in, expiry, timeout};
+use musterpoint_util::{deadline_in, expiry, lock, timeout};
 use tokio::sync::{mpsc, watch};
 
 use super::Failure;
@@ -34,6 +34,8 @@ pub(super) struct Backend {
     locks: mpsc::UnboundedSender<Command>,
     others: mpsc::UnboundedSender<Command>,
     next_id: AtomicU64,
+    /// The claims that have been dropped, and that the store may still have.
+    dropped: Mutex<Vec<watch::Receiver<State>>>,
 }
 
 pub(super) enum Command {
@@ -73,6 +75,9 @@ pub(super) enum Stage {
     },
     Lost(Loss),
     Refused(Refusal),
+    /// etcd does not let this user make the claim.
+    #[cfg(feature = "etcd")]
+    TurnedAway(String),
 }
 
 /// Dropping this releases the claim.
@@ -88,8 +93,8 @@ impl Backend {
     pub(super) fn new(store: String, timeout: Duration) -> (Self, [Commands; 2]) {
         let [(locks, for_locks), (others, for_others)] =
             [(); 2].map(|()| mpsc::unbounded_channel());
-        let (contact, next_id) = Default::default();
-        (Self { store, contact, timeout, locks, others, next_id }, [for_locks, for_others])
+        let (contact, next_id, dropped) = Default::default();
+        (Self { store, contact, timeout, locks, others, next_id, dropped }, [for_locks, for_others])
     }
 
     pub(super) fn claim(self: &Arc<Self>, name: &str, kind: ClaimKind) -> Result<Handle, Error> {
@@ -116,6 +121,11 @@ impl Backend {
         _ = commands.send(Command::Claim(id, claim, sender));
         Ok(Handle { backend: Arc::clone(self), name: name.into(), state, commands, id })
     }
+
+    pub(super) async fn flush(&self) {
+        let dropped = lock(&self.dropped).clone();
+        until_gone(dropped).await;
+    }
 }
 
 impl Contact {
@@ -140,6 +150,16 @@ impl Contact {
 }
 
 impl State {
+    /// Gives whether that is news. A claim that has been answered before is simply tried again.
+    #[cfg(feature = "etcd")]
+    pub(super) fn turn_away(&mut self, why: &str) -> bool {
+        let is_new = matches!(self.stage, Stage::Unanswered);
+        if is_new {
+            self.stage = Stage::TurnedAway(why.into());
+        }
+        is_new
+    }
+
     pub(super) fn apply(&mut self, event: Event) {
         self.stage = match event {
             Event::Registered => Stage::Listed,
@@ -185,6 +205,10 @@ impl Handle {
                 State { stage: Stage::Refused(refusal), set: None } => {
                     return Err(self.error(Failure::Refused(*refusal)));
                 }
+                #[cfg(feature = "etcd")]
+                State { stage: Stage::TurnedAway(why), .. } => {
+                    return Err(self.error(Failure::TurnedAway(why.clone())));
+                }
                 _ => {}
             }
             let is_new = !contact.borrow().has_answered;
@@ -209,9 +233,10 @@ impl Handle {
         _ = state.changed().await;
     }
 
-    pub(super) async fn release(mut self) {
-        _ = self.commands.send(Command::Release(self.id));
-        _ = timeout(RELEASE_TIMEOUT, self.state.wait_for(|_| false)).await;
+    pub(super) async fn release(self) {
+        let state = self.state.clone();
+        drop(self);
+        until_gone(vec![state]).await;
     }
 
     pub(super) fn unanswered(&self, timeout: Duration) -> Error {
@@ -227,7 +252,21 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         _ = self.commands.send(Command::Release(self.id));
+        let mut dropped = lock(&self.backend.dropped);
+        if dropped.len() == dropped.capacity() {
+            dropped.retain(|state| state.has_changed().is_ok());
+        }
+        dropped.push(self.state.clone());
     }
+}
+
+async fn until_gone(claims: Vec<watch::Receiver<State>>) {
+    let gone = async {
+        for mut state in claims {
+            _ = state.wait_for(|_| false).await;
+        }
+    };
+    _ = timeout(RELEASE_TIMEOUT, gone).await;
 }
 
 impl fmt::Debug for Handle {

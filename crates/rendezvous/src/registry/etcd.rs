@@ -15,26 +15,27 @@ use futures::{StreamExt, stream};
 use musterpoint_proto::job::Lease;
 use musterpoint_proto::registry::message::{Claim, ClaimKind, Refusal};
 use musterpoint_proto::registry::{Event, Loss};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::time::sleep_until;
 
-pub(super) use self::access::Access;
+use self::access::Access;
+pub(super) use self::access::Shared;
 use self::follow::follow;
-use super::claim::{Command, Commands, State};
+use super::claim::{Command, Commands};
 use crate::builder::this_process;
 use crate::etcd::names::{Claims, NameKeys};
 use crate::now;
 
-pub(super) async fn run(access: Arc<Access>, mut commands: Commands) {
+pub(super) async fn run(shared: Arc<Shared>, mut commands: Commands) {
     let mut running = HashMap::new();
     while let Some(command) = commands.recv().await {
         match command {
             Command::Claim(id, claim, state) => {
                 let (stop, stopped) = oneshot::channel::<()>();
                 running.insert(id, (state.clone(), stop));
-                let keys = access.keys_of(&claim.name);
+                let access = Access::new(&shared, state);
                 let keeper =
-                    Keeper { access: Arc::clone(&access), keys, claim, state, lease: None };
+                    Keeper { keys: access.keys_of(&claim.name), access, claim, lease: None };
                 tokio::spawn(keeper.run(stopped));
             }
             // A keeper follows its queue, so its stage is fresh as it is.
@@ -47,10 +48,9 @@ pub(super) async fn run(access: Arc<Access>, mut commands: Commands) {
 }
 
 struct Keeper {
-    access: Arc<Access>,
+    access: Access,
     keys: NameKeys,
     claim: Claim,
-    state: watch::Sender<State>,
     /// The lease to revoke.
     lease: Option<LeaseId>,
 }
@@ -144,6 +144,6 @@ impl Keeper {
     }
 
     fn report(&self, event: Event) {
-        self.state.send_modify(|state| state.apply(event));
+        self.access.state.send_modify(|state| state.apply(event));
     }
 }

@@ -62,10 +62,18 @@ impl Lock {
         let started = Instant::now();
         loop {
             let handle = backend.claim(name, ClaimKind::Lock(value.clone(), Standing::New))?;
-            let fence = match patience {
-                Patience::Try => first_turn(&handle).await?,
-                Patience::Within(limit) => turn_within(&handle, limit, started).await?,
-                Patience::Unlimited => turn(&handle).await?,
+            let result = match patience {
+                Patience::Try => first_turn(&handle).await,
+                Patience::Within(limit) => turn_within(&handle, limit, started).await,
+                Patience::Unlimited => turn(&handle).await,
+            };
+            let fence = match result {
+                Ok(fence) => fence,
+                Err(error) => {
+                    // Its caller may be about to exit, and must not leave a place in the queue behind.
+                    _ = timeout(GRACE, handle.release()).await;
+                    return Err(error);
+                }
             };
             // Otherwise this process has been frozen since its turn came, and asks again.
             if let Some(lock) = fence.map(|fence| Self { handle, fence }).filter(Self::is_held) {
@@ -103,8 +111,7 @@ impl Lock {
 
     /// Releases it, and waits up to 2 s for the store to say so.
     ///
-    /// Dropping it does the same in the background, which a process that exits may cut short. On etcd,
-    /// the next holder then waits for the silence time.
+    /// Dropping it does the same [in the background](super::Registry::flush).
     ///
     /// # Errors
     ///

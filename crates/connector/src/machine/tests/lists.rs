@@ -91,3 +91,47 @@ fn an_endless_chain_of_redirects_leaves_the_list_its_turn() {
     hosts[1] = Host::UP;
     assert_eq!(simulate_list(Policy::default(), &hosts, 2).winner, Some(1));
 }
+
+/// The endpoints that are looked up at `now`, and what the machine does then.
+fn started(machine: &mut Machine, now: Instant) -> (Vec<u16>, Action) {
+    let mut ports = Vec::new();
+    loop {
+        match machine.next_action(now) {
+            Action::Resolve(_, endpoint) => ports.push(endpoint.port()),
+            other => return (ports, other),
+        }
+    }
+}
+
+#[test]
+fn a_list_that_changes_is_followed_under_the_same_deadline() {
+    let (start, policy) = (Instant::now(), Policy { timeout: ms(5000), ..Policy::default() });
+    let mut machine = Machine::new(policy, &[], start);
+    machine.follow(&[], true, start);
+    assert_eq!(started(&mut machine, start), (vec![], Action::WaitUntil(start + ms(5000))));
+
+    machine.follow(&[endpoint(1), endpoint(2)], true, start);
+    assert_eq!(started(&mut machine, start), (vec![1], Action::WaitUntil(start + ms(250))));
+    // One that stays is not started again, and one that goes holds the next back no longer.
+    machine.follow(&[endpoint(3), endpoint(2), endpoint(1)], true, start + ms(1));
+    assert!(started(&mut machine, start + ms(1)).0.is_empty());
+    machine.follow(&[endpoint(3), endpoint(2)], true, start + ms(2));
+    assert_eq!(started(&mut machine, start + ms(2)).0, [2]);
+    assert_eq!(
+        Vec::from_iter(machine.outcomes(start + ms(2)).iter().map(|o| o.endpoint.port())),
+        [2]
+    );
+
+    machine.follow(&[], true, start + ms(3));
+    assert_eq!(machine.next_action(start + ms(5000)), Action::GiveUp { timed_out: true });
+}
+
+#[test]
+fn without_retries_an_empty_list_is_waited_for_only_until_it_is_known() {
+    let (now, policy) = (Instant::now(), Policy { retry: Retry::never(), ..Policy::default() });
+    let mut machine = Machine::new(policy, &[], now);
+    machine.follow(&[], false, now);
+    assert!(matches!(machine.next_action(now), Action::WaitUntil(_)));
+    machine.follow(&[], true, now);
+    assert_eq!(machine.next_action(now), Action::GiveUp { timed_out: false });
+}

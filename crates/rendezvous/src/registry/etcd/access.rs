@@ -1,5 +1,8 @@
-//! A registry's requests to etcd. Each notes what it learns of etcd's health.
+//! A claim's requests to etcd, and what they show of its health.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use etcdrs::{Client, LeaseId};
@@ -11,7 +14,7 @@ use tokio::time::{sleep, sleep_until};
 
 use crate::etcd::names::NameKeys;
 use crate::etcd::{Cluster, Failure, revoke};
-use crate::registry::claim::Contact;
+use crate::registry::claim::{Contact, State};
 use crate::{Etcd, now};
 
 /// Between a request that has failed and the next.
@@ -23,13 +26,24 @@ const MAX_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// Well under etcd's limit.
 const MAX_TTL: Duration = Duration::from_secs(1 << 30);
 
-pub(in crate::registry) struct Access {
+/// The first may only mean that a login has expired, and the next request logs in again.
+const DENIALS_TO_FAIL: usize = 2;
+
+/// What the claims of one registry have in common.
+pub(in crate::registry) struct Shared {
     cluster: Cluster,
     silence: Duration,
     contact: watch::Sender<Contact>,
 }
 
-impl Access {
+/// One claim's way to etcd, whose roles may allow one name and not another.
+pub(super) struct Access {
+    shared: Arc<Shared>,
+    pub(super) state: watch::Sender<State>,
+    denials: AtomicUsize,
+}
+
+impl Shared {
     pub(in crate::registry) fn new(
         etcd: Etcd,
         silence: Duration,
@@ -37,27 +51,33 @@ impl Access {
     ) -> Self {
         Self { cluster: Cluster::new(etcd), silence: silence.min(MAX_TTL), contact }
     }
+}
+
+impl Access {
+    pub(super) fn new(shared: &Arc<Shared>, state: watch::Sender<State>) -> Self {
+        Self { shared: Arc::clone(shared), state, denials: AtomicUsize::new(0) }
+    }
 
     pub(super) fn keys_of(&self, name: &str) -> NameKeys {
-        self.cluster.etcd.name_keys(name)
+        self.shared.cluster.etcd.name_keys(name)
     }
 
     /// How often to check on a key or a watch, where no lock depends on it.
     pub(super) fn interval(&self) -> Duration {
-        self.silence / 3
+        self.shared.silence / 3
     }
 
     pub(super) fn request_timeout(&self) -> Duration {
-        (self.silence / 4).clamp(MIN_REQUEST_TIMEOUT, MAX_REQUEST_TIMEOUT)
+        (self.shared.silence / 4).clamp(MIN_REQUEST_TIMEOUT, MAX_REQUEST_TIMEOUT)
     }
 
     pub(super) async fn grant(&self) -> (LeaseId, Lease) {
         // Rounded up, since etcd must not count less time than this side does.
         let ttl = Duration::from_secs(
-            self.silence.as_secs() + u64::from(self.silence.subsec_nanos() > 0),
+            self.shared.silence.as_secs() + u64::from(self.shared.silence.subsec_nanos() > 0),
         );
         let grant = async |client: Client| {
-            let lease = Lease::starting(now(), self.silence);
+            let lease = Lease::starting(now(), self.shared.silence);
             Ok((client.grant_lease().ttl(ttl).await?.lease_id, lease))
         };
         self.insist(self.request_timeout(), grant).await
@@ -67,13 +87,13 @@ impl Access {
     pub(super) async fn put(&self, key: &str, value: &str, lease: LeaseId) -> bool {
         let put =
             async |client: Client| Ok(client.put(key).value(value).lease(lease).await.map(drop)?);
-        self.ask(self.request_timeout(), put).await.is_some()
+        self.ask(self.request_timeout(), put).await.inspect(|()| self.note_answer()).is_some()
     }
 
     /// Renews the lease of `key` at the time `at`, or as soon after as it can. `None` if either is gone.
     pub(super) async fn renew(&self, key: &str, id: LeaseId, at: Instant) -> Option<Lease> {
         let renew = async |client: Client| {
-            let lease = Lease::starting(now(), self.silence);
+            let lease = Lease::starting(now(), self.shared.silence);
             // A leader that has lost its quorum would still renew. This read shows that it had one
             // after `lease` began, and the next leader starts every lease afresh.
             if client.get(key).await?.record().is_none() {
@@ -86,7 +106,9 @@ impl Access {
             Ok(answer.info().ttl.map(|_| lease))
         };
         sleep_until(at.into()).await;
-        self.insist(self.request_timeout(), renew).await
+        let renewed = self.insist(self.request_timeout(), renew).await;
+        self.note_answer();
+        renewed
     }
 
     /// Returns once `key` or its lease is gone.
@@ -97,6 +119,12 @@ impl Access {
     /// It tries once, since the lease runs out by itself.
     pub(super) async fn revoke(&self, lease: LeaseId) {
         self.ask(self.request_timeout(), async |client| revoke(&client, lease.get()).await).await;
+    }
+
+    /// For a request on a key. Leases alone say little, since etcd grants them to any user.
+    pub(super) fn note_answer(&self) {
+        self.denials.store(0, Relaxed);
+        Contact::note_answer(&self.shared.contact);
     }
 
     /// Repeats `request` until it is answered.
@@ -116,13 +144,13 @@ impl Access {
     where
         F: Future<Output = Result<T, Failure>>,
     {
-        match self.cluster.ask(limit, request).await {
-            Ok(answer) => {
-                Contact::note_answer(&self.contact);
-                Some(answer)
-            }
-            Err(failure) => {
-                Contact::note_trouble(&self.contact, failure.text, failure.is_denied);
+        match self.shared.cluster.ask(limit, request).await {
+            Ok(answer) => Some(answer),
+            Err(Failure { text, is_denied, .. }) => {
+                if is_denied && self.denials.fetch_add(1, Relaxed) + 1 >= DENIALS_TO_FAIL {
+                    self.state.send_if_modified(|state| state.turn_away(&text));
+                }
+                Contact::note_trouble(&self.shared.contact, text, false);
                 sleep(PAUSE).await;
                 None
             }

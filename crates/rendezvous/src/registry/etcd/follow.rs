@@ -23,7 +23,9 @@ pub(super) fn follow(access: &Access, prefix: &str) -> impl Stream<Item = Update
             sleep(PAUSE).await;
         }
         let listing = async |client| Ok((list(&client, prefix).await?, client));
-        Some((access.insist(LIST_TIMEOUT, listing).await, true))
+        let listed = access.insist(LIST_TIMEOUT, listing).await;
+        access.note_answer();
+        Some((listed, true))
     });
     listings.flat_map(move |((records, revision), client)| {
         let all = Update::All(records.iter().filter_map(entry_of).collect());
