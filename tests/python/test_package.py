@@ -52,6 +52,7 @@ def test_both_forms_have_the_same_documented_calls(name):
         ("python.md", "The store", ["node-3 is the leader"]),
         ("python.md", "Groups", ["b'1234'"]),
         ("python.md", "Jobs", ["has shards [0, 2, 4, 6]", "has shards [1, 3, 5, 7]"]),
+        ("python.md", "Discovery and locks", ["serving: [", "migrating with fence"]),
         ("python.md", "asyncio", ["2 have started"]),
     ],
 )

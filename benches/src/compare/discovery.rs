@@ -17,8 +17,8 @@ use super::{WALL, block_on};
 /// These two are the same in `etcd_client.go`.
 const CHANGES: usize = 21;
 const TURNS: usize = 2000;
-/// Two whole silence times.
-const IDLE_TIME: Duration = Duration::from_secs(20);
+/// Six heartbeats, of which the store answers one.
+const IDLE_TIME: Duration = Duration::from_secs(24);
 
 pub(super) fn compare(report: &mut Report) {
     let (theirs, ours) = (|| on_etcd("watchers 1000"), || [block_on(watchers(1000))]);
@@ -121,7 +121,7 @@ async fn after_kill(claim: &str) -> Duration {
 /// Each has a connection of its own, and they come evenly, as those of separate processes would.
 async fn idle(count: usize) -> String {
     let (server, mut tasks) = (Server::start(Kind::Ours).await, JoinSet::new());
-    let (addr, heartbeat) = (server.addr, Duration::from_secs(10) / 3);
+    let (addr, heartbeat) = (server.addr, Duration::from_secs(4));
     tasks.extend((0..count).map(|index| async move {
         sleep(heartbeat * index as u32 / count as u32).await;
         let (name, value) = (format!("service-{}", index % 100), format!("host-{index}:7000"));

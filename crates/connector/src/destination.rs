@@ -24,7 +24,7 @@ struct Followed {
 impl Destination {
     /// Takes only the endpoints that an `S` can be connected to.
     pub(crate) fn new<S: SocketStream>(input: impl ToEndpoint) -> Result<Self, EndpointError> {
-        let Some(source) = input.follow() else {
+        let Some(source) = input.endpoint_source() else {
             return Ok(Self { endpoints: destinations_of::<S>(input)?.into(), followed: None });
         };
         let check = destinations_of::<S>;

@@ -8,6 +8,7 @@
 //! only when the holder says so or has surely exited. A store that has just started does not know
 //! who holds what, so it grants nothing until the longest lease could have run out.
 
+mod beats;
 pub mod message;
 mod mirror;
 mod session;

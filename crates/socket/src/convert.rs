@@ -17,13 +17,13 @@ pub trait ToEndpoint {
 
     /// For a list that changes. A connector follows this, and does not convert.
     #[doc(hidden)]
-    fn follow(&self) -> Option<Source> {
+    fn endpoint_source(&self) -> Option<Source> {
         None
     }
 
     /// For a caller that also takes other schemes.
     #[doc(hidden)]
-    fn as_text(&self) -> Option<&str> {
+    fn endpoint_text(&self) -> Option<&str> {
         None
     }
 }
@@ -33,12 +33,12 @@ impl<T: ToEndpoint + ?Sized> ToEndpoint for &T {
         T::to_endpoint_list(self)
     }
 
-    fn follow(&self) -> Option<Source> {
-        T::follow(self)
+    fn endpoint_source(&self) -> Option<Source> {
+        T::endpoint_source(self)
     }
 
-    fn as_text(&self) -> Option<&str> {
-        T::as_text(self)
+    fn endpoint_text(&self) -> Option<&str> {
+        T::endpoint_text(self)
     }
 }
 
@@ -49,7 +49,7 @@ macro_rules! impl_for_text {
                 self.parse()
             }
 
-            fn as_text(&self) -> Option<&str> {
+            fn endpoint_text(&self) -> Option<&str> {
                 Some(self)
             }
         }

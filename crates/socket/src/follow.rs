@@ -7,7 +7,7 @@ use futures::Stream;
 
 use crate::{Endpoint, EndpointError, EndpointErrorKind};
 
-/// What [`ToEndpoint::follow`](crate::ToEndpoint::follow) gives.
+/// What [`ToEndpoint::endpoint_source`](crate::ToEndpoint::endpoint_source) gives.
 pub struct Source {
     /// What messages call it.
     pub name: String,

@@ -140,6 +140,12 @@ impl StoreLink {
         socket2::SockRef::from(self.framed.get_ref().tcp()).set_linger(Some(Duration::ZERO))
     }
 
+    /// Has Linux end the connection if what is sent goes unacknowledged for `limit`, unless the caller's
+    /// socket options have such a limit already.
+    pub fn limit_retransmission(&self, limit: Duration) -> io::Result<()> {
+        crate::liveness::limit_retransmission(self.framed.get_ref().tcp(), limit)
+    }
+
     /// Refuses longer fields.
     pub fn max_field_len(self, len: usize) -> Self {
         Self { framed: self.framed.max_frame_len(len), ..self }

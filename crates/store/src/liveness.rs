@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 
 /// Keepalive probes are at least a second apart, and two must fit so that one may be lost.
 const MIN_USER_TIMEOUT: Duration = Duration::from_millis(2500);
+const MAX_USER_TIMEOUT: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// Makes the kernel end this connection within `silence` of the other host's last packet, or
 /// within 6 s if that is longer.
@@ -24,6 +25,19 @@ pub(crate) fn watch_host(stream: &TcpStream, silence: Duration) -> io::Result<()
         // More retransmissions then fit into that time, so heavy loss is not taken for silence.
         skip_if_lacking(socket.set_tcp_thin_linear_timeouts(true))?;
     }
+    Ok(())
+}
+
+#[cfg(target_os = "linux")]
+pub(crate) fn limit_retransmission(stream: &TcpStream, limit: Duration) -> io::Result<()> {
+    let socket = socket2::SockRef::from(stream);
+    let set =
+        |own: Option<_>| socket.set_tcp_user_timeout(own.or(Some(limit.min(MAX_USER_TIMEOUT))));
+    musterpoint_socket::internal::skip_if_lacking(socket.tcp_user_timeout().and_then(set))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn limit_retransmission(_: &TcpStream, _: Duration) -> io::Result<()> {
     Ok(())
 }
 
@@ -43,8 +57,11 @@ impl Timers {
         let (idle, interval) = (fraction(15), fraction(30));
         // Sending data restarts the kernel's count, so two user timeouts can follow each other.
         let user_timeout = silence.saturating_sub(2 * interval) / 2;
-        let longest = Duration::from_millis(i32::MAX as u64);
-        Self { idle, interval, user_timeout: user_timeout.clamp(MIN_USER_TIMEOUT, longest) }
+        Self {
+            idle,
+            interval,
+            user_timeout: user_timeout.clamp(MIN_USER_TIMEOUT, MAX_USER_TIMEOUT),
+        }
     }
 
     /// How many probes may go unanswered, on systems that have no user timeout.

@@ -38,6 +38,8 @@ pub enum RegistryCall {
     Open(Hello),
     /// A heartbeat. The first on a connection also ends the claims that were not told again.
     Beat,
+    /// A heartbeat that needs no answer.
+    QuietBeat,
     /// Makes a claim, or asks how it stands.
     Claim(ClaimId, Claim),
     /// Ends a claim, if the store has it.

@@ -4,18 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use musterpoint_util::after;
-
+use super::beats::Beats;
 use super::message::{Answer, Claim, ClaimId, ClaimKind, Hello, Obstacle, Refusal, Standing};
 use super::message::{RegistryCall, RegistryNotice};
 use super::mirror::{Change, Mirror, Origin};
 use crate::job::Lease;
 use crate::wire::{Process, ProtocolViolation};
-
-/// Without a lock. Heartbeats are most of what an idle session costs the store.
-const BEATS_PER_SILENCE: u32 = 3;
-/// A connection that has answered nothing for this part of the silence time gets a rival.
-const STALLS_PER_SILENCE: u32 = 4;
 
 /// One client's claims at one store, over any number of connections.
 ///
@@ -25,6 +19,8 @@ const STALLS_PER_SILENCE: u32 = 4;
 pub struct Session {
     hello: Hello,
     claims: BTreeMap<ClaimId, Tracked>,
+    /// Those that are watches or locks, which depend on hearing from the store.
+    listening: BTreeSet<ClaimId>,
     link: Option<Link>,
     /// From the newest heartbeat that has been answered.
     lease: Option<Lease>,
@@ -56,17 +52,7 @@ struct Link {
     refused: BTreeSet<ClaimId>,
     /// Grants that were read too late, as after a freeze. They count once a heartbeat is answered.
     unconfirmed: BTreeMap<ClaimId, u64>,
-    beat: Beat,
-    last_heard: Instant,
-}
-
-#[derive(Debug, Clone, Copy)]
-enum Beat {
-    Due,
-    Sent(Instant),
-    /// It was sent at that time, and the store has been silent for too long since.
-    Stalled(Instant),
-    Answered(Instant),
+    beats: Beats,
 }
 
 /// What has become of a claim.
@@ -109,13 +95,14 @@ impl Session {
     pub fn new(id: u64, process: Process, silence: Duration) -> Self {
         let local = ([0; 4], 0).into();
         let hello = Hello { session: id, attempt: 0, process, silence, local, highest_fence: 0 };
-        let (claims, held, lapsed, retaining, events) = Default::default();
-        Self { hello, claims, link: None, lease: None, held, lapsed, retaining, events }
+        let (claims, listening, held, lapsed, retaining, events) = Default::default();
+        Self { hello, claims, listening, link: None, lease: None, held, lapsed, retaining, events }
     }
 
     /// Makes a claim, under a number that this session has not used.
     pub fn claim(&mut self, id: ClaimId, claim: Claim) {
         let mirror = (claim.kind == ClaimKind::Watch).then(Box::default);
+        self.listening.extend((!matches!(claim.kind, ClaimKind::Entry(_))).then_some(id));
         self.claims.insert(id, Tracked { claim: Some(claim), is_told: false, mirror });
         self.tell(id);
     }
@@ -139,8 +126,7 @@ impl Session {
 
     /// Whether the driver should be dialling. A connection that has stalled stays in use meanwhile.
     pub fn wants_connection(&self) -> bool {
-        let is_stalled = |link: &Link| matches!(link.beat, Beat::Stalled(_));
-        !self.claims.is_empty() && self.link.as_ref().is_none_or(is_stalled)
+        !self.claims.is_empty() && self.link.as_ref().is_none_or(|link| link.beats.has_stalled())
     }
 
     /// Moves to a new connection, whose end on this side is `local`.
@@ -153,8 +139,7 @@ impl Session {
             untold: self.claims.keys().copied().collect(),
             refused: BTreeSet::new(),
             unconfirmed: BTreeMap::new(),
-            beat: Beat::Due,
-            last_heard: now,
+            beats: Beats::new(self.hello.silence, now),
         });
     }
 
@@ -172,7 +157,7 @@ impl Session {
         if !std::mem::replace(&mut link.is_hello_sent, true) {
             RegistryCall::Open(self.hello.clone()).put_request(&mut out);
         }
-        if matches!(link.beat, Beat::Due) {
+        if link.beats.is_due() {
             link.untold.append(&mut link.refused);
         }
         for id in std::mem::take(&mut link.untold) {
@@ -183,9 +168,8 @@ impl Session {
             call.put_request(&mut out);
         }
         // Last, so that its answer renews only the locks that this store has confirmed.
-        if matches!(link.beat, Beat::Due) {
-            RegistryCall::Beat.put_request(&mut out);
-            link.beat = Beat::Sent(now);
+        if link.beats.is_due() {
+            link.beats.send(!self.listening.is_empty(), now).put_request(&mut out);
         }
         (!out.is_empty()).then_some(out)
     }
@@ -198,16 +182,13 @@ impl Session {
     ) -> Result<(), ProtocolViolation> {
         self.lapse(now);
         let link = self.link.as_mut().ok_or(ProtocolViolation::RegistryMessage)?;
-        link.last_heard = now;
-        if let Beat::Stalled(sent) = link.beat {
-            link.beat = Beat::Sent(sent);
-        }
-        match (notice, link.origin, link.beat) {
-            (RegistryNotice::Opened { store, uptime }, None, _) => {
+        link.beats.note_input(now);
+        match (notice, link.origin) {
+            (RegistryNotice::Opened { store, uptime }, None) => {
                 link.origin = Some(Origin { store, uptime: (uptime, now) });
             }
-            (RegistryNotice::Alive, Some(_), Beat::Sent(sent)) => {
-                link.beat = Beat::Answered(sent);
+            (RegistryNotice::Alive, Some(_)) => {
+                let sent = link.beats.take_answer().ok_or(ProtocolViolation::RegistryMessage)?;
                 let unconfirmed = std::mem::take(&mut link.unconfirmed);
                 self.lease = Some(Lease::starting(sent, self.hello.silence));
                 for (id, fence) in std::mem::take(&mut self.held).into_iter().chain(unconfirmed) {
@@ -215,7 +196,7 @@ impl Session {
                 }
                 self.expire_retained(sent);
             }
-            (RegistryNotice::About(id, answer), Some(origin), _) => {
+            (RegistryNotice::About(id, answer), Some(origin)) => {
                 self.take_answer(id, answer, origin, now)?;
             }
             _ => return Err(ProtocolViolation::RegistryMessage),
@@ -238,8 +219,7 @@ impl Session {
         if self.beat_timeout().is_some_and(|at| now >= at)
             && let Some(link) = &mut self.link
         {
-            link.beat =
-                if let Beat::Sent(sent) = link.beat { Beat::Stalled(sent) } else { Beat::Due };
+            link.beats.handle_timeout();
         }
     }
 
@@ -249,19 +229,15 @@ impl Session {
     }
 
     fn beat_timeout(&self) -> Option<Instant> {
-        let (link, silence) = (self.link.as_ref()?, self.hello.silence);
-        let usual = match link.beat {
-            Beat::Due | Beat::Stalled(_) => return None,
-            Beat::Sent(sent) => {
-                return Some(after(sent.max(link.last_heard), silence / STALLS_PER_SILENCE));
-            }
-            Beat::Answered(sent) if !link.unconfirmed.is_empty() => sent,
-            Beat::Answered(sent) if self.held.is_empty() => {
-                after(sent, silence / BEATS_PER_SILENCE)
-            }
-            Beat::Answered(sent) => Lease::starting(sent, silence).renew_at(),
-        };
-        Some(self.retaining.first().map_or(usual, |&(at, _)| at.min(usual)))
+        let link = self.link.as_ref()?;
+        // A grant is confirmed at once, and retained entries expire with a heartbeat's answer.
+        let at_once = link.origin.filter(|_| !link.unconfirmed.is_empty()).map(|own| own.uptime.1);
+        let wanted = at_once.or(self
+            .retaining
+            .first()
+            .filter(|_| !self.listening.is_empty())
+            .map(|&(at, _)| at));
+        link.beats.next_timeout(link.origin, !self.held.is_empty(), wanted)
     }
 
     fn take_answer(
@@ -355,6 +331,7 @@ impl Session {
 
     fn forget(&mut self, id: ClaimId) {
         self.claims.remove(&id);
+        self.listening.remove(&id);
         self.link.iter_mut().for_each(|link| _ = link.untold.remove(&id));
         self.events.push_back((id, Event::Released));
     }

@@ -150,6 +150,7 @@ impl Table {
         let reply = match call {
             RegistryCall::Open(hello) => Some(self.open(hello, caller)?),
             RegistryCall::Beat => Some(self.beat(session)),
+            RegistryCall::QuietBeat => None,
             RegistryCall::Claim(claim, wanted) => {
                 let answer = self.claim(EntryId { session, claim }, wanted, caller)?;
                 answer.map(|answer| RegistryNotice::About(claim, answer))

@@ -277,3 +277,26 @@ fn a_call_before_the_hello_closes_the_connection() {
     let violation = CloseReason::Violation(ProtocolViolation::RegistryMessage);
     assert_eq!(network.peers[peer].close_reason, Some(violation));
 }
+
+#[test]
+fn idle_entries_beat_together_and_are_rarely_answered() {
+    let mut world = world(40);
+    for client in 0..40 {
+        world.claim(client, "name", entry(client));
+        world.pass(TICK);
+    }
+    world.pass(SILENCE);
+    let (mut moments, mut answers, requests) = (0, 0, world.network.totals().requests);
+    for _ in 0..120 {
+        let before = world.network.totals().requests;
+        world.network.advance_to(world.now() + TICK);
+        (0..40).for_each(|client| world.step(client));
+        world.network.settle();
+        moments += usize::from(world.network.totals().requests > before);
+        answers += world.network.peers.iter().filter(|peer| !peer.received.is_empty()).count();
+        world.settle();
+    }
+    let totals = world.network.totals();
+    assert_eq!((totals.registrations, totals.requests - requests, moments), (40, 3 * 40, 24));
+    assert!(answers <= 40, "{answers}");
+}

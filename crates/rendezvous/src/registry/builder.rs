@@ -93,7 +93,7 @@ impl RegistryBuilder {
     ///
     /// Outside a tokio runtime.
     pub fn open(self, store: impl ToEndpoint) -> Result<Registry, Error> {
-        if let Some(text) = store.as_text().filter(|text| Url::is_meant(text, "etcd")) {
+        if let Some(text) = store.endpoint_text().filter(|text| Url::is_meant(text, "etcd")) {
             return self.open_url(text);
         }
         let stores = destinations(store).map_err(invalid)?;

@@ -61,6 +61,8 @@ pub(super) struct State {
     pub(super) stage: Stage,
     /// A watch's entries, once they are known.
     pub(super) set: Option<BTreeMap<EntryId, Arc<Entry>>>,
+    /// Counts the changes of that set.
+    pub(super) version: u64,
 }
 
 #[derive(Debug, Default, Clone)]
@@ -173,6 +175,7 @@ impl State {
                 Stage::Refused(refusal)
             }
             Event::Changed(changes) => {
+                self.version += 1;
                 let set = self.set.get_or_insert_default();
                 for change in changes {
                     match change {
@@ -202,7 +205,7 @@ impl Handle {
         loop {
             match &*state.borrow_and_update() {
                 state if let Some(found) = check(state) => return Ok(found),
-                State { stage: Stage::Refused(refusal), set: None } => {
+                State { stage: Stage::Refused(refusal), set: None, .. } => {
                     return Err(self.error(Failure::Refused(*refusal)));
                 }
                 #[cfg(feature = "etcd")]

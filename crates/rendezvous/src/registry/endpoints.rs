@@ -81,7 +81,7 @@ impl ToEndpoint for NamedEndpoints {
         }
     }
 
-    fn follow(&self) -> Option<Source> {
+    fn endpoint_source(&self) -> Option<Source> {
         let (mut state, contact) =
             (self.watch.state.clone(), self.watch.backend.contact.subscribe());
         state.mark_changed();

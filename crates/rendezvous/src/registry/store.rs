@@ -140,16 +140,20 @@ impl Driver {
     }
 
     fn take_link(&mut self, link: StoreLink) {
-        if let Some(observer) = &self.settings.on_link {
-            match link.duplicate() {
-                Ok(socket) => observer(socket),
-                Err(error) => return self.note_failure(link.loss(error).to_string(), false),
-            }
+        if let Err(error) = self.prepare(&link) {
+            return self.note_failure(link.loss(error).to_string(), false);
         }
         self.session.connected(link.addrs.0, now());
         if let Some((stalled, _)) = self.link.replace((link, now())) {
             self.previous.replace(stalled).into_iter().for_each(abandon);
         }
+    }
+
+    fn prepare(&self, link: &StoreLink) -> io::Result<()> {
+        // Most of an entry's heartbeats are not answered, so only the kernel sees that one is lost.
+        // A new connection then gets through sooner than ever rarer retransmissions.
+        link.limit_retransmission(self.settings.silence / 4)?;
+        self.settings.on_link.iter().try_for_each(|observer| link.duplicate().map(&**observer))
     }
 
     fn poll_link(&mut self, cx: &mut Context<'_>) -> Poll<()> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use musterpoint_proto::registry::message::{self, EntryId};
 
-use super::claim::Handle;
+use super::claim::{Handle, State};
 use crate::Error;
 
 /// Follows one name. It goes on across restarts of the store, and keeps its last view meanwhile.
@@ -24,6 +24,8 @@ use crate::Error;
 pub struct Watch {
     handle: Arc<Handle>,
     given: Option<View>,
+    /// The version of the set that has last been looked at.
+    seen: u64,
 }
 
 /// A name at one moment. It is cheap to clone.
@@ -39,7 +41,7 @@ pub struct Entry(Arc<message::Entry>);
 
 impl Watch {
     pub(super) fn new(handle: Handle) -> Self {
-        Self { handle: handle.into(), given: None }
+        Self { handle: handle.into(), given: None, seen: 0 }
     }
 
     /// The first call gives the name as it is, and each later one waits until that has changed.
@@ -55,10 +57,18 @@ impl Watch {
     ///
     /// Cancel safe: no change is missed.
     pub async fn next(&mut self) -> Result<View, Error> {
-        let is_new = |view: &View| self.given.as_ref() != Some(view);
-        let view =
-            self.handle.until(|state| state.set.as_ref().map(View::of).filter(is_new)).await?;
-        Ok(self.given.insert(view).clone())
+        loop {
+            let newer = |state: &State| {
+                let set = state.set.as_ref().filter(|_| state.version != self.seen)?;
+                Some((View::of(set), state.version))
+            };
+            let (view, version) = self.handle.until(newer).await?;
+            self.seen = version;
+            // Changes that a slow caller has skipped may have cancelled each other out.
+            if self.given.as_ref() != Some(&view) {
+                return Ok(self.given.insert(view).clone());
+            }
+        }
     }
 
     /// The newest view, unless the first has yet to come.
