@@ -1,8 +1,8 @@
 //! A key-value service whose replicas start in any order, elect a primary, and fail over.
 //!
 //! This is an example of the runtime, and no database: it keeps nothing on disk. A write is
-//! acknowledged once most replicas have it, and lasts for as long as most never lose their memory
-//! at once. Run no more replicas than `--replicas` says.
+//! acknowledged once most replicas have it. It can be lost if a replica fails before one that has
+//! restarted has caught up. Run no more replicas than `--replicas` says.
 
 mod client;
 mod node;

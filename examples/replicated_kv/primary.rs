@@ -1,6 +1,6 @@
 //! What a replica does while it holds the lock.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -49,10 +49,12 @@ impl Primary {
 
     /// Takes over if it has not yet, and keeps `replicas` up to date. Returns once it is fenced.
     pub(crate) async fn lead(&self, replicas: &[Entry]) -> Result<()> {
+        // One that has restarted may be listed twice for a while, and must count once.
+        let replicas = BTreeSet::from_iter(replicas.iter().map(Entry::value));
         if !self.state.borrow().is_ready {
-            self.take_over(replicas).await?;
+            self.take_over(&replicas).await?;
         }
-        try_join_all(replicas.iter().map(|replica| self.copy_to(replica.value()))).await?;
+        try_join_all(replicas.iter().map(|replica| self.copy_to(replica))).await?;
         pending().await
     }
 
@@ -75,8 +77,9 @@ impl Primary {
 
     /// Once most replicas are fenced, no earlier primary can get a write acknowledged, and one of
     /// them has each that was.
-    async fn take_over(&self, replicas: &[Entry]) -> Result<()> {
-        let asking = FuturesUnordered::from_iter(replicas.iter().map(|r| self.fence(r.value())));
+    async fn take_over(&self, replicas: &BTreeSet<&str>) -> Result<()> {
+        let asking =
+            FuturesUnordered::from_iter(replicas.iter().map(|replica| self.fence(replica)));
         let answers: Vec<_> =
             asking.chain(futures::stream::pending()).take(self.majority).collect().await;
         let logs = answers.into_iter().collect::<Result<Vec<_>>>()?;

@@ -69,6 +69,7 @@ def test_a_block_whose_lock_was_lost_does_not_end_well(store, python):
             print("held")
             input()
             print(lock.held)
+            sys.exit(0)
     """
     holder = python(script, MUSTERPOINT_STORE=store)
     line_with(holder, "held")

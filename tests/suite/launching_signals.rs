@@ -36,7 +36,7 @@ async fn each_signal_is_passed_on_as_it_is_and_the_users_own_stop_nothing() {
 #[tokio::test]
 async fn a_stop_has_the_long_grace_and_a_kill_is_reported() {
     let mut saving =
-        launch("-n 1", "trap 'sleep 3.3; echo saved; exit' TERM; echo ready; sleep 99 & wait");
+        launch("-n 1", "sleep 99 & trap 'sleep 3.3; echo saved; exit' TERM; echo ready; wait");
     let mut deaf = launch("-n 2 --grace 100ms", "trap '' TERM; $0 join all; sleep 99");
     for run in [&mut saving, &mut deaf] {
         run.line().await;

@@ -140,7 +140,7 @@ async fn a_try_and_a_timeout_name_the_holder_and_leave_no_trace(backend: Backend
     assert!(other.try_lock("busy").await.unwrap().is_none());
     assert!(registry.try_lock("busy").await.unwrap().is_none(), "it is not reentrant");
     backend.until_waiting("busy", 0).await;
-    let error = other.lock_within("busy", ms(300)).await.unwrap_err();
+    let error = other.elect_within("busy", "late", ms(300)).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TimedOut);
     assert_says(
         error,

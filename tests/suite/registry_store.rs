@@ -103,6 +103,17 @@ async fn a_connector_that_gives_up_fails_the_first_call() {
 }
 
 #[tokio::test]
+async fn a_try_never_finds_a_free_lock_taken_as_the_stores_first_wait_ends() {
+    let try_once = async |index: u64| {
+        let (port, silence) = (ReservedPort::new(), ms(400 + index));
+        let _store = Server::builder().max_silence(silence).listen(port.listen());
+        let registry = Registry::builder().silence_timeout(silence).open(&port).unwrap();
+        registry.try_lock("db").await.unwrap().is_some()
+    };
+    assert_eq!(soon(futures::future::join_all((0..32).map(try_once))).await, [true; 32]);
+}
+
+#[tokio::test]
 async fn a_store_at_a_limit_says_which() {
     let store = serve(Server::builder().max_memory(6000).max_silence(ms(1000))).await;
     let registry = Registry::open(store.local_addr()).unwrap();

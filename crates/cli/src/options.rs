@@ -63,6 +63,11 @@ impl StoreOptions {
     pub(crate) fn registry(&self, builder: RegistryBuilder) -> Result<Registry> {
         let registry = match self.location_or(None)? {
             Location::Store(endpoints) => builder.security(self.tls.security()?).open(endpoints),
+            Location::Etcd(_) if self.tls.files()?.is_some() => {
+                return Err(Failure::usage(
+                    "the --tls flags are for our store; etcd's TLS comes from ETCDCTL_CACERT, ETCDCTL_CERT and ETCDCTL_KEY",
+                ));
+            }
             Location::Etcd(etcd) => builder.open_etcd(*etcd),
         };
         registry.map_err(Failure::usage)

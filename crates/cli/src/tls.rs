@@ -45,7 +45,7 @@ impl TlsOptions {
             .collect()
     }
 
-    fn files(&self) -> Result<Option<[&PathBuf; 3]>> {
+    pub(crate) fn files(&self) -> Result<Option<[&PathBuf; 3]>> {
         match [&self.tls_cert, &self.tls_key, &self.tls_ca] {
             [Some(cert), Some(key), Some(ca)] => Ok(Some([cert, key, ca])),
             [None, None, None] => Ok(None),

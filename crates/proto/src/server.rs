@@ -48,7 +48,7 @@ use crate::wire::Departure;
 use crate::wire::Limits;
 
 /// The settings of a [`Store`].
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Config {
     /// What one request may hold.
     pub limits: Limits,
@@ -66,6 +66,10 @@ pub struct Config {
     pub is_first: bool,
     /// The time of day at the start, since 1970.
     pub clock: Duration,
+    /// The name of the store's host.
+    pub host: String,
+    /// The port that it listens on.
+    pub port: u16,
 }
 
 impl Default for Config {
@@ -81,6 +85,8 @@ impl Default for Config {
             max_silence: Duration::from_secs(10),
             is_first: true,
             clock: Duration::ZERO,
+            host: String::new(),
+            port: 0,
         }
     }
 }
@@ -137,13 +143,12 @@ impl Store {
     pub fn new(config: Config, now: Instant) -> Self {
         let pool = Arc::default();
         Self {
-            config,
             connections: Connections::default(),
             keyspace: Keyspace::new(&pool),
             waits: Waits::default(),
             groups: GroupTable::new(Ledger::new(&pool)),
             jobs: Coordinator::default(),
-            registry: Table::new(config.max_silence, config.is_first, config.clock, now),
+            registry: Table::new(&config, now),
             liveness: Liveness::default(),
             relay: Relay::default(),
             processes: ClientProcesses::default(),
@@ -165,6 +170,7 @@ impl Store {
             requests: 0,
             failed_connections: 0,
             file_limit: None,
+            config,
         }
     }
 

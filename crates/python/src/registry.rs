@@ -4,7 +4,7 @@ use musterpoint::rendezvous::{self, Patience};
 use musterpoint_util::timeout;
 use pyo3::prelude::*;
 
-use crate::arguments::{Seconds, invalid, security};
+use crate::arguments::{Seconds, invalid, is_etcd, security};
 use crate::call::Call;
 use crate::error::of_group;
 use crate::exclusive::Exclusive;
@@ -42,7 +42,11 @@ impl Registry {
     #[new]
     fn new(store: &str, silence: Seconds, timeout: Seconds) -> PyResult<Self> {
         let builder = rendezvous::Registry::builder().silence_timeout(silence.0).timeout(timeout.0);
-        let builder = builder.connector(connector()?).security(security()?);
+        let builder = if is_etcd(store) {
+            builder
+        } else {
+            builder.connector(connector()?).security(security()?)
+        };
         let _context = shared()?.runtime.enter();
         Ok(Self(Local::new(builder.open(store).map_err(invalid)?)))
     }
@@ -153,7 +157,7 @@ impl View {
         self.0.holder().cloned().map(Entry)
     }
 
-    /// The holder's value, or `None`.
+    /// The holder's value if it was elected with one, or `None`.
     #[getter]
     fn leader(&self) -> Option<&str> {
         self.0.leader()

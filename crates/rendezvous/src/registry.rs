@@ -146,7 +146,7 @@ impl Registry {
         self.acquire(name, String::new(), Patience::Unlimited).await
     }
 
-    /// Like [`lock`](Self::lock), for at most `timeout`.
+    /// Like [`lock`](Self::lock), for `timeout`. A store that has fallen silent adds up to 1 s to that.
     ///
     /// # Errors
     ///
@@ -193,6 +193,24 @@ impl Registry {
         value: impl ToString,
     ) -> impl Future<Output = Result<Lock, Error>> + Send {
         self.acquire(name, value.to_string(), Patience::Unlimited)
+    }
+
+    /// Like [`elect`](Self::elect), for `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`lock_within`](Self::lock_within).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`lock`](Self::lock).
+    pub fn elect_within(
+        &self,
+        name: &str,
+        value: impl ToString,
+        timeout: Duration,
+    ) -> impl Future<Output = Result<Lock, Error>> + Send {
+        self.acquire(name, value.to_string(), Patience::Within(timeout))
     }
 
     /// Waits up to 2 s until the store has let go of all that has been dropped or cancelled.

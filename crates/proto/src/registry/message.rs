@@ -65,8 +65,9 @@ pub struct Hello {
     pub process: Process,
     /// How long its claims outlast its last call.
     pub silence: Duration,
-    /// Its own end of the connection. If the store sees another, something stands between them.
-    pub local: SocketAddr,
+    /// Its own end of the connection, and the port at the other. If the store sees others, something
+    /// stands between them.
+    pub route: (SocketAddr, u16),
     /// The highest fence that it has seen, for a store whose clock is behind the last one's.
     pub highest_fence: u64,
 }

@@ -11,6 +11,9 @@ use super::mirror::{Change, Mirror, Origin};
 use crate::job::Lease;
 use crate::wire::{Process, ProtocolViolation};
 
+/// Longer times count as this, so that no sum is cut short.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10 * 365 * 86_400);
+
 /// One client's claims at one store, over any number of connections.
 ///
 /// A driver must not end a connection with a FIN while a lock is held: the store takes that for the
@@ -93,8 +96,8 @@ pub enum Loss {
 impl Session {
     /// `id` is random. Claims outlast the session's last word to the store by `silence`.
     pub fn new(id: u64, process: Process, silence: Duration) -> Self {
-        let local = ([0; 4], 0).into();
-        let hello = Hello { session: id, attempt: 0, process, silence, local, highest_fence: 0 };
+        let (route, silence) = ((([0; 4], 0).into(), 0), silence.min(LONGEST_SILENCE));
+        let hello = Hello { session: id, attempt: 0, process, silence, route, highest_fence: 0 };
         let (claims, listening, held, lapsed, retaining, events) = Default::default();
         Self { hello, claims, listening, link: None, lease: None, held, lapsed, retaining, events }
     }
@@ -129,10 +132,10 @@ impl Session {
         !self.claims.is_empty() && self.link.as_ref().is_none_or(|link| link.beats.has_stalled())
     }
 
-    /// Moves to a new connection, whose end on this side is `local`.
-    pub fn connected(&mut self, local: SocketAddr, now: Instant) {
+    /// Moves to a new connection, from `local` to `port`.
+    pub fn connected(&mut self, local: SocketAddr, port: u16, now: Instant) {
         self.disconnected();
-        (self.hello.attempt, self.hello.local) = (self.hello.attempt + 1, local);
+        (self.hello.attempt, self.hello.route) = (self.hello.attempt + 1, (local, port));
         self.link = Some(Link {
             is_hello_sent: false,
             origin: None,

@@ -21,6 +21,7 @@ use super::message::{Answer, ClaimId, EntryId, Hello, RegistryCall, RegistryNoti
 use crate::connection::{CloseReason, Connections};
 use crate::kv::keyspace::Room;
 use crate::memory::budget::{Budget, PER_KEY};
+use crate::server::Config;
 use crate::wire::{ConnectionId, MAX_TEXT_LEN, Process, ProtocolViolation};
 
 /// The work of one call or one step, which changes a few ordered maps.
@@ -45,6 +46,8 @@ pub(crate) struct Table {
     names: BTreeMap<Arc<str>, Name>,
     work: VecDeque<Work>,
     locks: locks::Rules,
+    /// The name of the store's host, and its port.
+    own: (String, u16),
     counts: Counts,
     cost: usize,
 }
@@ -110,16 +113,10 @@ pub(crate) struct Caller<'a> {
 }
 
 impl Table {
-    /// The arguments are those of [`Config`](crate::server::Config).
-    pub(crate) fn new(
-        max_silence: Duration,
-        is_first: bool,
-        clock: Duration,
-        now: Instant,
-    ) -> Self {
+    pub(crate) fn new(config: &Config, now: Instant) -> Self {
         let (sessions, by_connection, deadlines, names, work, counts) = Default::default();
-        let locks = locks::Rules::new(max_silence, is_first, clock, now);
-        Self { sessions, by_connection, deadlines, names, work, locks, counts, cost: 0 }
+        let (locks, own) = (locks::Rules::new(config, now), (config.host.clone(), config.port));
+        Self { sessions, by_connection, deadlines, names, work, locks, own, counts, cost: 0 }
     }
 
     #[inline]
@@ -238,7 +235,8 @@ impl Table {
         hello: Hello,
         caller: &mut Caller<'_>,
     ) -> Result<RegistryNotice, CloseReason> {
-        let Hello { session: id, attempt, process, silence, local, highest_fence } = hello;
+        let is_direct = self.is_direct(&hello, caller.connections[caller.id].peer);
+        let Hello { session: id, attempt, process, silence, highest_fence, .. } = hello;
         let session = self.sessions.entry(id).or_insert_with(|| Session {
             process,
             silence,
@@ -252,8 +250,6 @@ impl Table {
         if attempt < session.attempt {
             return Err(CloseReason::Replaced);
         }
-        let plain = |addr: SocketAddr| (addr.ip().to_canonical(), addr.port());
-        let is_direct = plain(local) == plain(caller.connections[caller.id].peer);
         let link = Link { id: caller.id, is_direct, has_told_all: false };
         if let Some(earlier) = session.link.replace(link) {
             self.by_connection.remove(&earlier.id);
@@ -262,8 +258,15 @@ impl Table {
         session.attempt = attempt;
         session.due.clear();
         self.by_connection.insert(caller.id, id);
-        self.locks.note_number(highest_fence);
+        self.locks.note_number(highest_fence, caller.now);
         Ok(self.locks.opened(caller.now))
+    }
+
+    /// A proxy's own port may match the client's by chance, so the rest must match too.
+    fn is_direct(&self, hello: &Hello, peer: SocketAddr) -> bool {
+        let ((local, port), ip) = (hello.route, peer.ip().to_canonical());
+        (local.ip().to_canonical(), local.port(), port) == (ip, peer.port(), self.own.1)
+            && (!ip.is_loopback() || hello.process.host == self.own.0)
     }
 
     fn beat(&mut self, id: SessionId) -> RegistryNotice {

@@ -300,3 +300,31 @@ fn idle_entries_beat_together_and_are_rarely_answered() {
     assert_eq!((totals.registrations, totals.requests - requests, moments), (40, 3 * 40, 24));
     assert!(answers <= 40, "{answers}");
 }
+
+#[test]
+fn a_silence_time_without_end_sends_no_heartbeats_in_a_loop() {
+    let mut world = world(0);
+    world.add_client(Duration::MAX);
+    world.claim(0, "name", entry(""));
+    world.settle();
+    let requests = world.network.totals().requests;
+    world.pass(SILENCE);
+    assert_eq!(world.network.totals().requests, requests);
+}
+
+#[test]
+fn fences_go_on_rising_across_restarts_after_a_client_has_told_the_highest_number() {
+    let (mut world, mut last) = (world(2), 0);
+    world.claim(0, "lock", ClaimKind::Lock(String::new(), Standing::Waiting(u64::MAX)));
+    world.settle();
+    assert_eq!(holder(&world), Some(0));
+    world.kill(0, HangUp::Closed);
+    for _ in 0..3 {
+        let claim = world.claim(1, "lock", lock(""));
+        world.pass(SILENCE);
+        let (fence, _) = world.clients[1].claims[&claim].held.unwrap();
+        assert!(std::mem::replace(&mut last, fence) < fence && fence < 1 << 53);
+        world.release(1, claim);
+        restart(&mut world, Duration::ZERO);
+    }
+}

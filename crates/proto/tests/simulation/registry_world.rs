@@ -48,9 +48,9 @@ pub(crate) struct Known {
 
 impl World {
     pub(crate) fn new(max_memory: usize) -> Self {
-        let clock = Duration::from_secs(1000);
-        let config = Config { max_memory, max_silence: SILENCE, clock, ..Config::default() };
-        let network = Network::new(config);
+        let (clock, host) = (Duration::from_secs(1000), "host".into());
+        let config = Config { max_memory, max_silence: SILENCE, clock, host, ..Config::default() };
+        let network = Network::new(config.clone());
         Self { started: network.now, network, clients: Vec::new(), is_store_up: true, config }
     }
 
@@ -114,7 +114,7 @@ impl World {
     pub(crate) fn start_store(&mut self, behind: Duration) {
         self.network.now += Duration::from_micros(1);
         let clock = self.config.clock + (self.now() - self.started) - behind;
-        self.network.restart(Config { clock, is_first: false, ..self.config });
+        self.network.restart(Config { clock, is_first: false, ..self.config.clone() });
         self.is_store_up = true;
     }
 
@@ -192,10 +192,10 @@ impl World {
         if let Some((earlier, unsent)) = client.link.replace((peer, Vec::new())) {
             self.network.send(earlier, &unsent);
         }
-        let host = if client.is_behind_proxy { 2 } else { 1 };
-        client
-            .session
-            .connected(SocketAddr::from(([127, 0, 0, host], peer as u16)), self.network.now);
+        // Each of these alone gives a proxy away.
+        let (host, port) = if client.is_behind_proxy { [(2, 0), (1, 1)][peer % 2] } else { (1, 0) };
+        let local = SocketAddr::from(([127, 0, 0, host], peer as u16));
+        client.session.connected(local, port, self.network.now);
     }
 
     fn end(&mut self, peer: usize, how: HangUp) {

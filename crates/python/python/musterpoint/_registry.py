@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import math
 import os
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from . import _native
 from ._errors import Error, LockLost, Timeout
@@ -61,6 +61,12 @@ class Holding(Claim):
         """Whether it is still held. It turns false before another is granted the lock."""
         return self._native.is_held()
 
+    @staticmethod
+    def _unless_failing(error: BaseException | None) -> AbstractContextManager[None]:
+        """A loss must not hide the error that ends a block, and `sys.exit(0)` must not hide a loss."""
+        ends_well = error is None or (isinstance(error, SystemExit) and not error.code)
+        return nullcontext() if ends_well else suppress(LockLost)
+
 
 class Lock(Holding):
     """The lock of a name, until `release`, the end of a `with` block, or that of this process.
@@ -83,7 +89,7 @@ class Lock(Holding):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if os.getpid() == self._pid:
-            with suppress(*([LockLost] if error else [])):
+            with self._unless_failing(error):
                 self.release()
 
 

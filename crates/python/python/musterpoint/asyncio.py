@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Coroutine, Generator, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Callable, Generic, TypeVar
 
 from . import _group, _job, _native, _registry, _store
 from ._bridge import run
-from ._errors import Error, LockLost
+from ._errors import Error
 from ._native import View
 from ._types import Address, Key, Keys, Seconds, Value, address_text
 
@@ -272,7 +272,7 @@ class Lock(_registry.Holding):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with suppress(*([LockLost] if error else [])):
+        with self._unless_failing(error):
             await self.release()
 
 

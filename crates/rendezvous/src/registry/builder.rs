@@ -5,6 +5,7 @@ use std::time::Duration;
 use musterpoint_connector::{Connector, ToEndpoint};
 use musterpoint_proto::wire::GRACE;
 use musterpoint_socket::internal::{Url, destinations};
+use tokio::sync::watch;
 
 use super::claim::Backend;
 use super::{Registry, store};
@@ -68,7 +69,7 @@ impl RegistryBuilder {
         Self { connector, ..self }
     }
 
-    /// Whether to use mutual TLS with our store. The default is plain text.
+    /// Whether to use mutual TLS with our store. The default is plain text. It is an error with etcd.
     pub fn security(self, security: Security) -> Self {
         Self { security, ..self }
     }
@@ -98,16 +99,16 @@ impl RegistryBuilder {
         }
         let stores = destinations(store).map_err(invalid)?;
         self.check()?;
-        let (backend, queues) = Backend::new(format!("the store at {stores}"), self.timeout);
-        for commands in queues {
-            let id =
-                getrandom::u64().map_err(|error| invalid(format!("no random numbers: {error}")))?;
-            let contact = backend.contact.clone();
-            tokio::spawn(
-                store::Driver::new(id, self.clone(), stores.clone(), contact).run(commands),
-            );
-        }
-        Ok(Registry(Arc::new(backend)))
+        let id =
+            getrandom::u64().map_err(|error| invalid(format!("no random numbers: {error}")))?;
+        let contact = watch::Sender::default();
+        let start = |lane, commands| {
+            let driver =
+                store::Driver::new(id, lane, self.clone(), stores.clone(), contact.clone());
+            tokio::spawn(driver.run(commands));
+        };
+        let name = format!("the store at {stores}");
+        Ok(Registry(Backend::new(name, self.timeout, contact.clone(), start).into()))
     }
 
     /// Like [`open`](Self::open), with an etcd cluster that has its own TLS and login.
@@ -122,13 +123,16 @@ impl RegistryBuilder {
     #[cfg(feature = "etcd")]
     pub fn open_etcd(self, etcd: crate::Etcd) -> Result<Registry, Error> {
         self.check()?;
-        let (backend, queues) = Backend::new(etcd.to_string(), self.timeout);
-        let shared =
-            Arc::new(super::etcd::Shared::new(etcd, self.silence, backend.contact.clone()));
-        for commands in queues {
-            tokio::spawn(super::etcd::run(Arc::clone(&shared), commands));
+        if self.security.is_tls() {
+            return Err(invalid(
+                "the store's TLS does not apply to etcd, which has settings of its own",
+            ));
         }
-        Ok(Registry(Arc::new(backend)))
+        let (name, contact) = (etcd.to_string(), watch::Sender::default());
+        let shared = Arc::new(super::etcd::Shared::new(etcd, self.silence, contact.clone()));
+        let start =
+            |_, commands| drop(tokio::spawn(super::etcd::run(Arc::clone(&shared), commands)));
+        Ok(Registry(Backend::new(name, self.timeout, contact, start).into()))
     }
 
     #[cfg(feature = "etcd")]

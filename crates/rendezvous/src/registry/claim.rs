@@ -29,13 +29,34 @@ pub(super) struct Backend {
     pub(super) store: String,
     pub(super) contact: watch::Sender<Contact>,
     pub(super) timeout: Duration,
-    /// Locks have a connection to themselves. A process that dies with input unread resets its
-    /// connection, and a reset passes no lock on.
-    locks: mpsc::UnboundedSender<Command>,
-    others: mpsc::UnboundedSender<Command>,
+    /// In the order of [`Lane::ALL`].
+    lanes: [mpsc::UnboundedSender<Command>; 3],
     next_id: AtomicU64,
     /// The claims that have been dropped, and that the store may still have.
     dropped: Mutex<Vec<watch::Receiver<State>>>,
+}
+
+/// Each kind of claim has a task, and a connection to our store once it needs one.
+///
+/// A watch's news must not share a connection with the others. If it is unread when the process dies,
+/// or finds the connection gone, that is reset, which passes no lock on and ends every entry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Lane {
+    Entries,
+    Watches,
+    Locks,
+}
+
+impl Lane {
+    const ALL: [Self; 3] = [Self::Entries, Self::Watches, Self::Locks];
+
+    fn of(kind: &ClaimKind) -> Self {
+        match kind {
+            ClaimKind::Entry(_) => Self::Entries,
+            ClaimKind::Watch => Self::Watches,
+            ClaimKind::Lock(..) => Self::Locks,
+        }
+    }
 }
 
 pub(super) enum Command {
@@ -92,11 +113,26 @@ pub(super) struct Handle {
 }
 
 impl Backend {
-    pub(super) fn new(store: String, timeout: Duration) -> (Self, [Commands; 2]) {
-        let [(locks, for_locks), (others, for_others)] =
-            [(); 2].map(|()| mpsc::unbounded_channel());
-        let (contact, next_id, dropped) = Default::default();
-        (Self { store, contact, timeout, locks, others, next_id, dropped }, [for_locks, for_others])
+    /// `start` spawns the task of a lane.
+    pub(super) fn new(
+        store: String,
+        timeout: Duration,
+        contact: watch::Sender<Contact>,
+        mut start: impl FnMut(Lane, Commands),
+    ) -> Self {
+        let lanes = Lane::ALL.map(|lane| {
+            let (sender, commands) = mpsc::unbounded_channel();
+            start(lane, commands);
+            sender
+        });
+        Self {
+            store,
+            contact,
+            timeout,
+            lanes,
+            next_id: AtomicU64::new(0),
+            dropped: Mutex::default(),
+        }
     }
 
     pub(super) fn claim(self: &Arc<Self>, name: &str, kind: ClaimKind) -> Result<Handle, Error> {
@@ -116,8 +152,7 @@ impl Backend {
             }
             _ => {}
         }
-        let is_lock = matches!(claim.kind, ClaimKind::Lock(..));
-        let commands = if is_lock { &self.locks } else { &self.others }.clone();
+        let commands = self.lanes[Lane::of(&claim.kind) as usize].clone();
         let (id, (sender, state)) =
             (self.next_id.fetch_add(1, Ordering::Relaxed), watch::channel(State::default()));
         _ = commands.send(Command::Claim(id, claim, sender));
@@ -228,12 +263,13 @@ impl Handle {
         }
     }
 
-    /// Asks the store how the claim stands, and waits for any news of it.
+    /// Asks the store how a claim stands that is waiting, and waits for any news of it.
     pub(super) async fn refresh(&self) {
         let mut state = self.state.clone();
-        state.mark_unchanged();
-        _ = self.commands.send(Command::Refresh(self.id));
-        _ = state.changed().await;
+        if matches!(state.borrow_and_update().stage, Stage::Unanswered | Stage::Queued(_)) {
+            _ = self.commands.send(Command::Refresh(self.id));
+            _ = state.changed().await;
+        }
     }
 
     pub(super) async fn release(self) {

@@ -6,15 +6,15 @@ use musterpoint_proto::registry::Loss;
 use musterpoint_proto::registry::message::{ClaimKind, Obstacle, Standing};
 use musterpoint_proto::wire::GRACE;
 use musterpoint_util::timeout;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
 use super::Failure;
 use super::claim::{Backend, Handle, Stage};
 use crate::error::Cause;
 use crate::{Error, now};
 
-/// How often a try asks a store that has just started whether an earlier holder has come back.
-const RECOVERY_POLL: Duration = Duration::from_millis(100);
+/// How often a try asks whether a lock that nobody held has gone to another.
+const TRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The lock of a name, which is released when this is dropped.
 ///
@@ -184,16 +184,22 @@ async fn turn_within(
     last.map_err(|obstacle| handle.error(Failure::Outwaited(limit, obstacle)))
 }
 
+/// Waits only while nobody holds the lock: in a store that has just started, or between two holders.
 async fn first_turn(handle: &Handle) -> Result<Option<u64>, Error> {
     let (limit, started) = (handle.backend.timeout, Instant::now());
     loop {
         match handle.answer(standing).await? {
             Ok(fence) => return Ok(fence),
-            Err(obstacle) if obstacle.recovery.is_some() && started.elapsed() >= limit => {
+            Err(obstacle) if obstacle.holder.is_some() => {
+                return Err(handle.error(Failure::Taken(obstacle)));
+            }
+            Err(obstacle) if started.elapsed() >= limit => {
                 return Err(handle.error(Failure::Outwaited(limit, obstacle)));
             }
-            Err(Obstacle { recovery: Some(left), .. }) => sleep(left.min(RECOVERY_POLL)).await,
-            Err(obstacle) => return Err(handle.error(Failure::Taken(obstacle))),
+            Err(_) => {}
+        }
+        if let Ok(result) = timeout(TRY_INTERVAL, turn(handle)).await {
+            return result;
         }
         timeout(limit, handle.refresh()).await.map_err(|_| handle.unanswered(limit))?;
     }

@@ -18,7 +18,7 @@ use musterpoint_util::Timer;
 use tokio::sync::watch;
 
 use super::RegistryBuilder;
-use super::claim::{Command, Commands, Contact, State};
+use super::claim::{Command, Commands, Contact, Lane, State};
 use crate::builder::this_process;
 use crate::now;
 
@@ -36,6 +36,7 @@ pub(super) struct Driver {
     pauses: Pauses,
     pause: Duration,
     timer: Timer,
+    lane: Lane,
     settings: RegistryBuilder,
     stores: EndpointList,
     contact: watch::Sender<Contact>,
@@ -44,19 +45,21 @@ pub(super) struct Driver {
 impl Driver {
     pub(super) fn new(
         id: u64,
+        lane: Lane,
         settings: RegistryBuilder,
         stores: EndpointList,
         contact: watch::Sender<Contact>,
     ) -> Self {
         Self {
             states: HashMap::new(),
-            session: Session::new(id, this_process(), settings.silence),
+            session: Session::new(id.wrapping_add(lane as u64), this_process(), settings.silence),
             link: None,
             previous: None,
             dial: None,
             pauses: Retry::default().pauses(),
             pause: Duration::ZERO,
             timer: Timer::default(),
+            lane,
             settings,
             stores,
             contact,
@@ -143,16 +146,19 @@ impl Driver {
         if let Err(error) = self.prepare(&link) {
             return self.note_failure(link.loss(error).to_string(), false);
         }
-        self.session.connected(link.addrs.0, now());
+        self.session.connected(link.addrs.0, link.addrs.1.port(), now());
         if let Some((stalled, _)) = self.link.replace((link, now())) {
-            self.previous.replace(stalled).into_iter().for_each(abandon);
+            abandon(&stalled);
+            self.previous = Some(stalled);
         }
     }
 
     fn prepare(&self, link: &StoreLink) -> io::Result<()> {
         // Most of an entry's heartbeats are not answered, so only the kernel sees that one is lost.
         // A new connection then gets through sooner than ever rarer retransmissions.
-        link.limit_retransmission(self.settings.silence / 4)?;
+        if self.lane == Lane::Entries {
+            link.limit_retransmission(self.settings.silence / 4)?;
+        }
         self.settings.on_link.iter().try_for_each(|observer| link.duplicate().map(&**observer))
     }
 
@@ -167,7 +173,7 @@ impl Driver {
         });
         match taken {
             Ok(()) => {
-                self.previous.take().into_iter().for_each(abandon);
+                self.previous = None;
                 Contact::note_answer(&self.contact);
             }
             Err(error) => {
@@ -177,7 +183,7 @@ impl Driver {
                 let loss = link.loss(error).to_string();
                 self.note_failure(loss, false);
                 self.session.disconnected();
-                self.link.take().into_iter().for_each(|(link, _)| abandon(link));
+                self.link.take().into_iter().for_each(|(link, _)| abandon(&link));
             }
         }
         Poll::Ready(())
@@ -189,8 +195,8 @@ impl Driver {
     }
 }
 
-/// Closes a link without the store taking this process for dead.
-fn abandon(link: StoreLink) {
+/// Keeps the store from taking the end of this link for that of the process.
+fn abandon(link: &StoreLink) {
     // This fails only on a connection that has ended already.
     _ = link.reset_on_close();
 }

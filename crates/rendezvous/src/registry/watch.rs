@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use musterpoint_proto::registry::message::{self, EntryId};
@@ -95,9 +96,9 @@ impl View {
         self.holder.as_ref()
     }
 
-    /// The holder's value. It is empty unless that was [elected](super::Registry::elect) with one.
+    /// The holder's value, if that was [elected](super::Registry::elect) with one.
     pub fn leader(&self) -> Option<&str> {
-        self.holder().map(Entry::value)
+        self.holder().map(Entry::value).filter(|value| !value.is_empty())
     }
 }
 
@@ -134,6 +135,12 @@ impl PartialEq for Entry {
 }
 
 impl Eq for Entry {}
+
+impl Hash for Entry {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key().hash(state);
+    }
+}
 
 impl fmt::Debug for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

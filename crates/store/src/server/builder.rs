@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 use musterpoint_acceptor::{Acceptor, Cidr};
 use musterpoint_proto::server::Config;
 use musterpoint_proto::wire::DISCOVERY_KEY;
+use musterpoint_socket::host_name;
 use tokio::sync::oneshot;
 
 use super::admission::{AccessPolicy, RESERVED_DESCRIPTORS};
@@ -150,9 +151,9 @@ impl ServerBuilder {
             security: self.security,
             owner: has_one_owner.then(|| OwnerCheck::new(self.is_for_round)),
         };
+        let (is_first, host, port) = (acceptor.has_new_ports(), host_name(), addrs[0].port());
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let config =
-            Config { has_one_owner, is_first: acceptor.has_new_ports(), clock, ..self.config };
+        let config = Config { has_one_owner, is_first, clock, host, port, ..self.config };
         let shared = Arc::new(Shared::new(config, access));
         let (running, stop) = oneshot::channel();
         let server = musterpoint_acceptor::Server::new(acceptor)

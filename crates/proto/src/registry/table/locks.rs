@@ -10,10 +10,12 @@ use super::{Table, Work};
 use crate::connection::Connections;
 use crate::connection::outgoing::Outgoing;
 use crate::registry::message::{Answer, Entry, Obstacle, Refusal, RegistryNotice, Standing};
+use crate::server::Config;
 use crate::wire::encode;
 
-/// No clock reaches this, and a client that claims to have seen more cannot make the count overflow.
-const MAX_TOLD_NUMBER: u64 = 1 << 62;
+/// How far ahead of the clock a client may say that a number was, in microseconds: a century. The limit
+/// moves on with the time, so that the next store too takes all that this one has counted on from there.
+const MAX_LEAD: u64 = 100 * 365 * 86_400 * 1_000_000;
 
 #[derive(Debug)]
 pub(super) struct Rules {
@@ -34,12 +36,7 @@ pub(super) enum Place {
 }
 
 impl Rules {
-    pub(super) fn new(
-        max_silence: Duration,
-        is_first: bool,
-        clock: Duration,
-        now: Instant,
-    ) -> Self {
+    pub(super) fn new(&Config { max_silence, is_first, clock, .. }: &Config, now: Instant) -> Self {
         let recovers_at = (!is_first).then(|| after(now, max_silence));
         Self { max_silence, started: now, clock: micros(clock), last_number: 0, recovers_at }
     }
@@ -81,7 +78,7 @@ impl Rules {
     /// For a claim that has been [admitted](Self::admit).
     pub(super) fn place(&mut self, name: &mut Name, standing: Standing, now: Instant) -> Place {
         if let Standing::Holding(number) | Standing::Waiting(number) = standing {
-            self.note_number(number);
+            self.note_number(number, now);
         }
         let is_free =
             name.holder.is_none() && name.queue.is_empty() && self.recovery(name, now).is_none();
@@ -105,15 +102,18 @@ impl Rules {
         }
     }
 
-    pub(super) fn note_number(&mut self, told: u64) {
-        self.last_number = self.last_number.max(told.min(MAX_TOLD_NUMBER));
+    pub(super) fn note_number(&mut self, told: u64, now: Instant) {
+        self.last_number = self.last_number.max(told.min(self.time(now) + MAX_LEAD));
+    }
+
+    fn next_number(&mut self, now: Instant) -> u64 {
+        self.last_number = self.time(now).max(self.last_number + 1);
+        self.last_number
     }
 
     /// The time of day, which is all that a store without a disk shares with the one before it.
-    fn next_number(&mut self, now: Instant) -> u64 {
-        let time = self.clock + micros(now.saturating_duration_since(self.started));
-        self.last_number = time.max(self.last_number + 1);
-        self.last_number
+    fn time(&self, now: Instant) -> u64 {
+        self.clock + micros(now.saturating_duration_since(self.started))
     }
 }
 
@@ -160,5 +160,6 @@ impl Table {
 }
 
 fn micros(time: Duration) -> u64 {
-    u64::try_from(time.as_micros()).unwrap_or(u64::MAX).min(MAX_TOLD_NUMBER)
+    // Room is left for the sums above.
+    time.as_micros().min(1 << 60) as u64
 }
