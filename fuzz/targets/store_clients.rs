@@ -20,7 +20,11 @@ use simulation::{dice, groups, keys, members, model, network, registry, registry
 libfuzzer_sys::fuzz_target!(|script: &[u8]| {
     let mut dice = dice::Dice::seeded(0);
     dice.script = script;
-    let histories =
-        [keys::agrees_with_the_model, keys::refuses_without_a_trace, groups::keep_their_promises, registry::keeps_its_promises];
+    let histories = [
+        keys::agrees_with_the_model,
+        keys::refuses_without_a_trace,
+        groups::keep_their_promises,
+        registry::keeps_its_promises,
+    ];
     dice.pick(&histories)(&mut dice);
 });

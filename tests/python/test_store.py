@@ -119,7 +119,7 @@ def test_addresses(musterpoint_server, monkeypatch):
     pytest.raises(TypeError, musterpoint.Store, 29500)
     for wrong in ("localhost", "localhost:0", ""):
         pytest.raises(ValueError, musterpoint.Store, wrong)
-    with pytest.raises(ValueError, match="only a job can use etcd; give a store's own address$"):
+    with pytest.raises(ValueError, match="only a job or a registry can use etcd; give a store's own address$"):
         musterpoint.Store("etcd://me:secret@localhost")
     with pytest.raises(OSError, match=str(musterpoint_server.port)) as caught:
         musterpoint.Server(musterpoint_server.address)

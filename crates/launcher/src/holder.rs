@@ -137,7 +137,7 @@ impl Holder {
                 }
             }
             if self.processes.watchdog.has_fired() && self.loss.is_none() {
-                self.lose("the lock's lease was not renewed in time".into());
+                self.lose("the lock is lost: its lease was not renewed in time".into());
             }
             if let Some(exit) = exit {
                 self.withdraw().await;
