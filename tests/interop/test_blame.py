@@ -17,6 +17,26 @@ def test_a_short_campaign(fault, private_namespaces):
     assert score("ours", fault, logs) == "right", logs
     if fault.kind in ("exception", "clean-up"):
         assert "\n  ValueError: the injected fault\n" in our_reports(logs).pop()
+    if fault.kind == "hang":
+        assert "in commit_fault (faulty.py:" in our_reports(logs).pop().splitlines()[0]
+
+
+def test_a_checkpoint_that_one_rank_cannot_write_is_put_down_to_that_rank(tmp_path):
+    script = f"""
+import torch, torch.distributed as dist, torch.distributed.checkpoint as checkpoint
+
+class Writer(checkpoint.FileSystemWriter):
+    def write_data(self, plan, planner):
+        if dist.get_rank() == 1:
+            raise OSError(28, "No space left on device")
+        return super().write_data(plan, planner)
+
+dist.init_process_group("gloo")
+checkpoint.save({{"weights": torch.ones(4)}}, storage_writer=Writer("{tmp_path}"))
+"""
+    report = run("musterpoint", "run", "-n", 2, "python", "-c", script, code=1).split("musterpoint: root cause: ")[1]
+    assert report.startswith("rank 1 on ") and "not certain" not in report
+    assert report.splitlines()[1] == "musterpoint:   OSError: [Errno 28] No space left on device"
 
 
 def test_stacks_puts_the_odd_rank_first_and_shows_no_value(cluster, tmp_path):

@@ -89,7 +89,7 @@ async fn a_rank_that_leaves_the_store_and_cleans_up_is_heard_on_every_node() {
     let report = first.await;
     assert_eq!(report, second.await);
     let expected = "exited with code 9\n  ValueError: boom\\u{1b}[2J\n  failed afterwards: rank 1\n  \
-                    stopped by the launchers: ranks 0, 3\n  its last lines on stderr:\n  | Traceback";
+                    stopped by the launchers: ranks 0, 3\n  a fault of one rank; evidence: the order";
     assert!(report.starts_with(&(root_cause(2) + expected)), "{report}");
 
     let read = |name| {
@@ -128,6 +128,68 @@ async fn a_rank_that_quits_is_the_culprit_and_the_exit_code_is_the_first_failure
             "{report}"
         );
     }
+}
+
+/// As NCCL's watchdog ends a process.
+fn abort(message: &str) -> String {
+    format!(
+        "echo \"terminate called after throwing an instance of 'c10::DistBackendError'\" >&2
+        echo '  what():  Process group watchdog thread terminated with exception: {message}' >&2
+        for i in {{1..14}}; do echo \"frame #$i: <unknown function>\" >&2; done; exit 134"
+    )
+}
+
+#[tokio::test]
+async fn a_culprit_that_ends_after_its_bystanders_is_named_with_its_devices_error() {
+    let bystanders = [
+        abort("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=412)"),
+        abort("NCCL error: remote process exited or there was a network error"),
+        "raise 'RuntimeError: Work timed out during finalize'".into(),
+        format!("(raise 'OSError: [Errno 5]'); seq 3 >&2; {}", abort("NCCL operation timed out")),
+    ];
+    let logged = "echo 'Timeout watchdog caught exception: CUDA error: an illegal memory access' >&2; exit 134";
+    let culprits = [
+        (
+            abort("CUDA error: uncorrectable ECC error encountered"),
+            "ECC error encountered\n",
+            "hardware",
+        ),
+        (logged.into(), "CUDA error: an illegal memory access\n", "a fault of one rank"),
+        (
+            "raise 'torch.OutOfMemoryError: CUDA out of memory'".into(),
+            "CUDA out of memory\n",
+            "a lack of memory",
+        ),
+    ];
+    let check = async |bystander: &String, (culprit, exception, kind): &(String, &str, &str)| {
+        let script = format!(
+            "init; meet a; case $RANK in 0) {bystander};; 1) sleep 0.3; {culprit};; esac; exec sleep 99"
+        );
+        let report = report(&start("-n 3", &script).finish().await.stderr);
+        assert!(report.starts_with(&root_cause(1)), "{report}");
+        assert_says(report.split("its last lines").next().unwrap(), &[exception, kind]);
+    };
+    for bystander in &bystanders {
+        futures::future::join_all(culprits.iter().map(|culprit| check(bystander, culprit))).await;
+    }
+}
+
+#[tokio::test]
+async fn ranks_that_fail_alike_or_in_unknown_words_put_no_certain_blame_on_a_host() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = "init; meet a; (raise \"KeyError: 'step $RANK'\"); meet b; exit 1";
+    let run = start(&format!("-n 3 --log-dir {}", folder.path().display()), script);
+    let alike = report(&run.finish().await.failure(1));
+    assert!(alike.starts_with("root cause: ranks 0-2 failed alike\n  KeyError"), "{alike}");
+    let saved = std::fs::read(folder.path().join("round_0/root_cause.json")).unwrap();
+    let saved: Value = serde_json::from_slice(&saved).unwrap();
+    let fields = ["rank", "host", "pid", "kind", "certain"].map(|field| &saved[field]);
+    assert_eq!(json!(fields), json!([null, null, null, "code", true]));
+
+    let script =
+        format!("init; meet a; test $RANK = 0 || exec sleep 99; {}", abort("some new words"));
+    let unknown = report(&start("-n 2 --grace 200ms", &script).finish().await.failure(134));
+    assert_says(unknown, &["this is not certain: rank 0's last words", "of unknown kind"]);
 }
 
 #[tokio::test]

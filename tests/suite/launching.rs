@@ -135,7 +135,10 @@ async fn each_round_logs_in_a_span_of_its_own_at_the_debug_level() {
     let log = Process::spawn(run.env("RUST_LOG", "debug")).finish().await.failure(1);
     assert_says(log, &["round{number=0}: started a worker", "round{number=1}: started a worker"]);
     let log = Process::spawn(run.env_remove("RUST_LOG")).finish().await.failure(1);
-    assert!(log.lines().all(|line| line.starts_with("musterpoint: r")), "{log}");
+    assert!(
+        log.lines().all(|line| line.starts_with("musterpoint: ") && !line.contains("round{")),
+        "{log}"
+    );
 }
 
 #[tokio::test]

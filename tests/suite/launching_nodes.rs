@@ -139,7 +139,7 @@ async fn a_frozen_node_is_replaced_within_the_silence_time_and_then_refused() {
 #[tokio::test]
 async fn stopping_one_launcher_lets_the_workers_of_every_node_save() {
     let coordinator = Coordinator::start().await;
-    let script = "trap 'sleep 3.3; $0 join saving >/dev/null && echo saved; exit' TERM; echo $$; sleep 99 & wait";
+    let script = "sleep 99 & trap 'sleep 3.3; $0 join saving >/dev/null && echo saved; exit' TERM; echo $$; wait";
     let mut nodes =
         [0, 1].map(|rank| coordinator.node(&format!("-n 1 --nodes 2 --node-rank {rank}"), script));
     let workers = [nodes[0].line().await, nodes[1].line().await];

@@ -28,7 +28,7 @@ use musterpoint_proto::job::message::Ending;
 use musterpoint_util::after;
 use nix::sys::signal::Signal;
 
-pub(crate) use self::event::{Action, Event, Fault, JobEnd, Request};
+pub(crate) use self::event::{Action, Event, Fault, JobEnd, Request, WorkerEnd};
 pub(crate) use self::notice::Notice;
 use self::round::{Conclusion, Round};
 use crate::diagnosis::lead::LeadSettings;

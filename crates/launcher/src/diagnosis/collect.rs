@@ -137,6 +137,7 @@ impl StoreView {
                 Symptom::Own
             }),
             exception: words.exception,
+            accusation: words.accusation,
             stderr: words.lines,
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use musterpoint_proto::status::Ranks;
 use serde::{Deserialize, Serialize};
 
-use super::symptom::Symptom;
+use super::symptom::{Accusation, Symptom};
 
 /// How one node's workers stand while they are running.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -41,6 +41,7 @@ pub(crate) struct ExitReport {
     pub(crate) has_returned: bool,
     pub(crate) symptom: Symptom,
     pub(crate) exception: Option<String>,
+    pub(crate) accusation: Option<Accusation>,
     pub(crate) stderr: Vec<String>,
 }
 

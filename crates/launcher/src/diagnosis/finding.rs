@@ -25,6 +25,10 @@ pub(crate) struct Finding {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Cause {
     Failed(Exit),
+    /// These ranks have raised the same exception.
+    FailedAlike(Ranks),
+    /// Other ranks' exceptions list it, with this error.
+    Accused(String),
     ExitedEarly,
     LeftAndStayed,
     PrintedException,
@@ -56,6 +60,10 @@ pub(super) enum Doubt {
     NobodyHasSaid,
     NoWordFromNodes(Ranks),
     MayBeCutOff,
+    Unrecognised(usize),
+    NotAlike(Ranks),
+    MayBeInSubgroup,
+    AllLostTouch,
 }
 
 impl Finding {
@@ -86,6 +94,8 @@ impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Failed(exit) => exit.fmt(f),
+            Self::FailedAlike(ranks) => write!(f, "{} failed alike", ranks_text(ranks)),
+            Self::Accused(_) => write!(f, "could not save or load its part of a checkpoint"),
             Self::ExitedEarly => write!(f, "exited with code 0 while the others still needed it"),
             Self::LeftAndStayed => write!(
                 f,
@@ -142,6 +152,16 @@ impl fmt::Display for Doubt {
             Self::SamePlace(ranks) => write!(f, "in the same place: {}", ranks_text(ranks)),
             Self::NobodyHasSaid => write!(f, "no launcher has said which"),
             Self::NoWordFromNodes(nodes) => write!(f, "no word has come from node {nodes}"),
+            Self::Unrecognised(rank) => {
+                write!(f, "rank {rank}'s last words do not say whose fault they are")
+            }
+            Self::NotAlike(ranks) => write!(f, "{} had not raised that", ranks_text(ranks)),
+            Self::MayBeInSubgroup => {
+                write!(f, "that may be its rank in a group of only some ranks")
+            }
+            Self::AllLostTouch => {
+                write!(f, "every rank has lost touch with another, and this was only the first")
+            }
             Self::MayBeCutOff => write!(f, "it may be this side that is cut off"),
         }
     }

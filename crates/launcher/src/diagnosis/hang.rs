@@ -6,11 +6,12 @@ use super::finding::{Cause, Doubt, Finding, some_of};
 use super::stacks::{Location, StackGroup};
 
 /// A rank whose innermost frame has one of these is waiting for the others.
-const WAITING_IN: [&str; 4] = [
+const WAITING_IN: [&str; 5] = [
     "torch/distributed/",
     "torch/nn/parallel/distributed.py",
     "_engine_run_backward",
     "backward (torch/autograd/",
+    "synchronize (torch/cuda/",
 ];
 
 /// `groups` has the smallest first. `missing` are the ranks that others await in the store.
@@ -27,6 +28,8 @@ pub(super) fn judge(groups: &[StackGroup], missing: &Ranks) -> Finding {
     let busy: Vec<_> =
         busy.into_iter().filter(|group| !matches!(group.location, Location::Exited(_))).collect();
     let (suspects, is_clear) = match (&waiting[..], &busy[..]) {
+        // On a GPU, ranks wait at whichever line of their own needs a result, such as `.item()`.
+        ([odd], [rest]) if odd.ranks.len() < rest.ranks.len() => (*odd, false),
         ([_, ..], [only]) => (*only, true),
         ([], [odd, rest]) => (*odd, odd.ranks.len() < rest.ranks.len()),
         (_, [smallest, _, ..]) | ([smallest, _, ..], []) => (*smallest, false),
@@ -55,7 +58,7 @@ fn blame(group: &StackGroup, doubt: Option<Doubt>) -> Finding {
 
 /// A rank that is suspended would otherwise look like those that wait for it.
 fn is_waiting(location: &Location) -> bool {
-    let Location::Frames { frames, is_suspended: false } = location else { return false };
+    let Location::Frames { frames, is_suspended: false, .. } = location else { return false };
     frames.first().is_some_and(|frame| WAITING_IN.iter().any(|text| frame.contains(text)))
 }
 
@@ -71,6 +74,7 @@ mod tests {
             let file = if letter.is_uppercase() { "torch/distributed/c10d.py" } else { "train.py" };
             let frames = Location::Frames {
                 frames: vec![format!("{letter} ({file}:1)")],
+                own_frame: 0,
                 is_suspended: false,
             };
             (
@@ -96,7 +100,7 @@ mod tests {
 
     #[test]
     fn doubt_is_stated() {
-        for places in ["Axxx", "AxyA", "ABAA", "axyaa"] {
+        for places in ["xAxx", "AxxA", "AxyA", "ABAA", "axyaa"] {
             assert_eq!(judged(places, &[]), (Some(1), false), "{places}");
         }
         assert_eq!(judged("aaaa", &[1, 3]), (Some(1), false));

@@ -17,40 +17,78 @@ const TIE: Duration = Duration::from_millis(10);
 pub(super) fn judge(workers: &[ExitReport]) -> Option<Finding> {
     let failed: Vec<_> = workers.iter().filter(|worker| worker.has_failed()).collect();
     let first = *failed.first()?;
+    if let Some(finding) = accused(first, workers).or_else(|| alike(first, workers)) {
+        return Some(finding);
+    }
     let with =
         |symptom| failed.iter().copied().filter(|w| w.symptom == symptom).collect::<Vec<_>>();
-    let (own, complainers) = (with(Symptom::Own), failed.len() - with(Symptom::Own).len());
+    let own = Vec::from_iter(failed.iter().copied().filter(|worker| worker.symptom.is_own()));
     // Ranks that have gone without failing matter only if someone has missed them.
     let has_quit =
         |w: &&ExitReport| !w.has_failed() && w.left_at.is_some_and(|at| Some(at) <= first.left_at);
-    let quitters: Vec<_> = workers.iter().filter(has_quit).filter(|_| complainers > 0).collect();
+    let quitters: Vec<_> =
+        workers.iter().filter(has_quit).filter(|_| own.len() < failed.len()).collect();
+    let unrecognised = with(Symptom::Unrecognised).first().copied();
+    let obscure = |worker: &ExitReport| Doubt::Unrecognised(worker.rank);
 
-    Some(match (own.first(), quitters.first()) {
-        (Some(&earliest), quitter) => {
+    Some(match (own.first(), quitters.first(), unrecognised) {
+        (Some(&earliest), quitter, _) => {
             let (culprit, mut doubt) = among_ties(&own);
             if is_clearly_before(first, earliest) {
-                if let Some(quitter) = quitter {
+                // A rank that has finished explains a peer's complaint less well than a device's fault does.
+                if let (Some(quitter), Symptom::Own) = (quitter, earliest.symptom) {
                     return Some(quit(quitter, Some(Doubt::FailedToo(earliest.rank))));
                 }
                 doubt = Some(Doubt::LostConnectionBefore(first.rank));
             } else if let (Some(quitter), None) = (quitter, &culprit.exception) {
                 doubt = doubt.or(Some(Doubt::LeftBefore(quitter.rank)));
             }
-            failure(culprit, doubt)
+            let earlier = unrecognised.filter(|other| !is_clearly_before(earliest, other));
+            failure(culprit, earlier.map(obscure).or(doubt))
         }
-        (None, Some(quitter)) => {
-            quit(quitter, some_of(quitters[1..].iter().map(|other| other.rank)).map(Doubt::LeftToo))
+        (None, Some(quitter), _) => {
+            let others = some_of(quitters[1..].iter().map(|other| other.rank)).map(Doubt::LeftToo);
+            quit(quitter, others.or(unrecognised.map(obscure)))
         }
-        (None, None) => unheard_of(workers).unwrap_or_else(|| {
+        (None, None, Some(culprit)) => failure(culprit, Some(obscure(culprit))),
+        (None, None, None) => unheard_of(workers).unwrap_or_else(|| {
             let culprit = with(Symptom::LostConnection).first().copied().unwrap_or(first);
             // With nobody else to lose, the connection was to some other server.
             let is_sole = culprit.symptom == Symptom::LostConnection
                 && with(Symptom::LostConnection).len() == 1
                 && culprit.rank == first.rank
                 && (failed.len() > 1 || workers.len() == 1);
-            failure(culprit, (!is_sole).then_some(Doubt::AnotherMayHang))
+            let is_everyone = failed.len() == workers.len() && failed.len() > 1;
+            let doubt = if is_everyone { Doubt::AllLostTouch } else { Doubt::AnotherMayHang };
+            failure(culprit, (!is_sole).then_some(doubt))
         }),
     })
+}
+
+/// The rank that the first failure's exception lists.
+fn accused(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
+    let (rank, error) = first.accusation.clone()?;
+    // The number is one within a process group. It is the job's too if all up to it are in that group.
+    let agreeing = workers.iter().filter(|w| w.rank <= rank && w.accusation == first.accusation);
+    let doubt = (agreeing.count() <= rank).then_some(Doubt::MayBeInSubgroup);
+    workers.iter().any(|w| w.rank == rank).then(|| Finding::of(rank, Cause::Accused(error), doubt))
+}
+
+/// Most ranks have raised what the first has, apart from its numbers. Some may have been stopped since.
+fn alike(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
+    let shape = |worker: &ExitReport| {
+        let exception = worker
+            .exception
+            .as_ref()
+            .filter(|_| matches!(worker.symptom, Symptom::Own | Symptom::Memory))?;
+        Some(exception.replace(|c: char| c.is_ascii_digit(), ""))
+    };
+    let common = Some(shape(first)?);
+    let (same, others): (Vec<_>, Vec<_>) =
+        workers.iter().partition(|worker| shape(worker) == common);
+    let ranks = |workers: &[&ExitReport]| some_of(workers.iter().map(|worker| worker.rank));
+    let cause = Cause::FailedAlike(ranks(&same).filter(|_| same.len() > others.len().max(1))?);
+    Some(Finding { rank: None, cause, doubt: ranks(&others).map(Doubt::NotAlike) })
 }
 
 /// Holds what the stacks of a hang suggest against the workers' last words, in the order of [`judge`].
@@ -95,9 +133,7 @@ fn among_ties<'a>(own: &[&'a ExitReport]) -> (&'a ExitReport, Option<Doubt>) {
 /// A rank that was still there when the others gave up on it.
 fn unheard_of(workers: &[ExitReport]) -> Option<Finding> {
     let stopped = workers.iter().filter(|worker| worker.exit.is_none());
-    if let Some(raiser) =
-        stopped.clone().find(|w| w.exception.is_some() && w.symptom == Symptom::Own)
-    {
+    if let Some(raiser) = stopped.clone().find(|w| w.exception.is_some() && w.symptom.is_own()) {
         return Some(Finding::of(
             raiser.rank,
             Cause::PrintedException,
@@ -128,7 +164,8 @@ mod tests {
     use crate::diagnosis::evidence::Exit;
 
     /// A word for each rank: its exit code or `-` if it was stopped, when it left in milliseconds,
-    /// and a letter for a lost peer, a lost connection, an exception or never having come.
+    /// and a letter for a lost peer, a lost connection, an exception, one of the hardware, one that
+    /// is not recognised, one that accuses rank 1, or never having come.
     fn workers(ranks: &str) -> Vec<ExitReport> {
         let worker = |(rank, word): (usize, &str)| {
             let [code, left, mark] = word.splitn(3, '/').collect::<Vec<_>>().try_into().unwrap();
@@ -140,9 +177,12 @@ mod tests {
                 symptom: match mark {
                     "p" => Symptom::LostPeer,
                     "c" => Symptom::LostConnection,
+                    "u" => Symptom::Unrecognised,
+                    "h" => Symptom::Hardware,
                     _ => Symptom::Own,
                 },
-                exception: (mark == "e").then(|| "boom".into()),
+                exception: ["e", "h"].contains(&mark).then(|| format!("boom {rank}")),
+                accusation: (mark == "a").then(|| (1, "no space".into())),
                 ..ExitReport::default()
             }
         };
@@ -168,6 +208,8 @@ mod tests {
             ("0/1/ 1/900/e", 1),
             ("0/1/ 1/900/e 1/950/p", 1),
             ("1/50/p 1/5/c", 1),
+            ("1/50/u 1/5/e", 1),
+            ("1/5/a 1/50/a -//", 1),
         ] {
             assert_eq!(judged(ranks), (culprit, true), "{ranks}");
         }
@@ -176,7 +218,13 @@ mod tests {
     #[test]
     fn unclear_evidence_is_said_to_be() {
         for (ranks, culprit) in [
-            ("1/6/e 1/5/e 1/7/e", 1),
+            ("1/6/e 1/5/e -// -//", 1),
+            ("1/6/h 1/5/h 1/7/h", 1),
+            ("-// 1/5/u 1/50/p", 1),
+            ("1/5/u 1/6/e -//", 1),
+            ("1/50/u 0/5/", 1),
+            ("1/50/p 1/350/h 0/5/", 1),
+            ("-// 1/6/a 1/5/a", 1),
             ("1/5/ 7/6/ 1/6/ 1/7/", 1),
             ("1/5/p 1/500/e", 1),
             ("1/50/p 0/5/ 1/500/", 1),
@@ -187,6 +235,16 @@ mod tests {
             ("-// 1/50/c", 1),
         ] {
             assert_eq!(judged(ranks), (culprit, false), "{ranks}");
+        }
+    }
+
+    #[test]
+    fn ranks_that_fail_alike_put_the_blame_on_no_one() {
+        for (ranks, is_certain) in
+            [("1/6/e 1/5/e -//e", true), ("1/5/e 1/900/e", true), ("1/6/e 1/5/e 1/9/p", false)]
+        {
+            let finding = judge(&workers(ranks)).unwrap();
+            assert_eq!((finding.rank, finding.doubt.is_none()), (None, is_certain), "{ranks}");
         }
     }
 

@@ -52,6 +52,20 @@ struct Frame {
     line: u32,
 }
 
+impl Frame {
+    /// Whether it is in an installed package, in Python's own library, or in no file at all.
+    fn is_in_library(&self) -> bool {
+        let places =
+            ["/site-packages/", "/dist-packages/", "/lib/python3", "/lib64/python3", "<frozen "];
+        places.iter().any(|place| self.filename.contains(place))
+    }
+
+    fn describe(self) -> String {
+        let Self { name, filename, short_filename, line } = self;
+        cut(&format!("{name} ({}:{line})", short_filename.unwrap_or(filename)), MAX_FRAME_LEN)
+    }
+}
+
 /// Answers questions for stacks.
 pub(crate) struct Sampler {
     table: WorkerTable,
@@ -125,7 +139,11 @@ async fn locate(process: &ProcessInfo, spawner: &Spawner, deadline: Instant) -> 
         _ => "alive",
     };
     match result {
-        Ok(frames) => Location::Frames { frames, is_suspended: matches!(process.state, 'T' | 't') },
+        Ok(frames) => Location::Frames {
+            own_frame: frames.iter().position(|frame| !frame.is_in_library()).unwrap_or(0),
+            frames: frames.into_iter().map(Frame::describe).collect(),
+            is_suspended: matches!(process.state, 'T' | 't'),
+        },
         Err(reason) => unreadable(&format!("{}, {state}", process.name), reason),
     }
 }
@@ -134,7 +152,7 @@ fn unreadable(state: &str, reason: String) -> Location {
     Location::Unreadable { state: state.into(), reason }
 }
 
-async fn frames(pid: Pid, spawner: &Spawner, deadline: Instant) -> Result<Vec<String>, String> {
+async fn frames(pid: Pid, spawner: &Spawner, deadline: Instant) -> Result<Vec<Frame>, String> {
     let (json, errors) =
         py_spy(pid, spawner, deadline).await.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => {
@@ -155,12 +173,9 @@ async fn frames(pid: Pid, spawner: &Spawner, deadline: Instant) -> Result<Vec<St
     // Python lists its oldest thread last.
     threads.sort_by_key(is_main);
     let frames = threads.pop().map_or(Vec::new(), |thread| thread.frames);
-    let describe = |Frame { name, filename, short_filename, line }| {
-        cut(&format!("{name} ({}:{line})", short_filename.unwrap_or(filename)), MAX_FRAME_LEN)
-    };
     match frames.is_empty() {
         true => Err("it is running no Python code".into()),
-        false => Ok(frames.into_iter().take(MAX_FRAMES).map(describe).collect()),
+        false => Ok(frames.into_iter().take(MAX_FRAMES).collect()),
     }
 }
 

@@ -17,6 +17,8 @@ pub(crate) enum Location {
     /// Its main thread's frames, the innermost first. Each is a function, a file and a line.
     Frames {
         frames: Vec<String>,
+        /// The index of the innermost that is not in a library, or else 0.
+        own_frame: usize,
         is_suspended: bool,
     },
     /// The state of its process, and why its stack cannot be read.
@@ -39,11 +41,11 @@ pub(super) struct StackGroup {
 }
 
 impl Location {
-    /// The same, without the outer frames.
+    /// The same, with only the innermost frame of the user's own code.
     pub(super) fn innermost(&self) -> Self {
         let mut location = self.clone();
-        if let Self::Frames { frames, .. } = &mut location {
-            frames.truncate(1);
+        if let Self::Frames { frames, own_frame, .. } = &mut location {
+            *frames = Vec::from_iter(frames.get(std::mem::take(own_frame)).cloned());
         }
         location
     }
@@ -53,7 +55,7 @@ impl Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Frames { frames, is_suspended } => {
+            Self::Frames { frames, is_suspended, .. } => {
                 let verb = if *is_suspended { "is suspended" } else { "hangs" };
                 write!(f, "{verb} in {}", frames.first().map_or("", String::as_str))
             }
@@ -92,7 +94,7 @@ pub(super) fn group<'a>(
 pub(super) fn describe(groups: &[StackGroup]) -> String {
     let describe = |StackGroup { location, ranks, hosts }: &StackGroup| {
         let lines = match location {
-            Location::Frames { frames, is_suspended } => {
+            Location::Frames { frames, is_suspended, .. } => {
                 is_suspended.then(|| "suspended".into()).into_iter().chain(frames.clone()).collect()
             }
             Location::Unreadable { state, reason } => vec![format!("{state}; no stack: {reason}")],

@@ -2,89 +2,139 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::patterns::meaning_of;
 use crate::text::cut;
 
 const TRACEBACK: &str = "Traceback (most recent call last):";
+/// Python puts one of these between an exception and the one that it has led to.
+const CHAINS: [&str; 2] =
+    ["During handling of the above exception", "The above exception was the direct cause"];
+/// The C++ runtime prints the first, and then the second before the exception's message.
+const ABORT: &str = "terminate called after throwing";
+const ABORT_MESSAGE: &str = "what():";
+/// Every rank raises this when some have failed to save or load, and it lists those.
+const CHECKPOINT_FAILURE: &str = "CheckpointException ranks:";
 const LINES_SHOWN: usize = 10;
+/// The lines of a message that are read for its meaning.
+const MESSAGE_LINES: usize = 5;
 const LINE_LEN: usize = 200;
 const EXCEPTION_LEN: usize = 400;
-
-/// A line that has one of these names and one of the texts below is about another rank.
-const LIBRARIES: [&str; 7] =
-    ["gloo", "Gloo", "NCCL", "nccl", "DistNetworkError", "DistStoreError", "error: group \""];
-const PEER_FAULTS: [&str; 15] = [
-    "closed by peer",
-    "reset by peer",
-    "Broken pipe",
-    "Connection refused",
-    "Read error",
-    "connectFullMesh",
-    "Socket closed",
-    "Socket unexpectedly closed",
-    "imed out",
-    "imeout",
-    "emote process exited",
-    "ncclRemoteError",
-    "was killed or dropped",
-    "fell silent",
-    "has left the group",
-];
-/// These may be about another rank, or about any other server.
-const CONNECTION_FAULTS: [&str; 7] = [
-    "reset by peer",
-    "closed by peer",
-    "Broken pipe",
-    "Connection refused",
-    "ConnectionError",
-    "ConnectionResetError",
-    "EOFError",
-];
 
 /// Whose fault a failure seems to be.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Symptom {
     #[default]
     Own,
+    Memory,
+    Hardware,
+    /// A library of collectives has failed, in words that do not say because of whom.
+    Unrecognised,
     LostConnection,
     LostPeer,
 }
 
+/// A rank that a worker's exception lists as the one that has failed, with that rank's error.
+pub(crate) type Accusation = (usize, String);
+
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct LastWords {
-    pub(super) symptom: Symptom,
+pub(crate) struct LastWords {
+    pub(crate) symptom: Symptom,
     pub(super) exception: Option<String>,
+    pub(super) accusation: Option<Accusation>,
     pub(super) lines: Vec<String>,
+}
+
+impl Symptom {
+    /// Whether it shows that no other rank has caused it.
+    pub(crate) fn is_own(self) -> bool {
+        matches!(self, Self::Own | Self::Memory | Self::Hardware)
+    }
 }
 
 impl LastWords {
     /// `recorded` is the exception in the worker's error file.
-    pub(super) fn read(stderr: &str, recorded: Option<String>) -> Self {
+    pub(crate) fn read(stderr: &str, recorded: Option<String>) -> Self {
         // Of a progress bar, only the last state is on the screen.
         let lines = stderr
             .lines()
             .filter_map(|line| line.rsplit('\r').find(|part| !part.trim().is_empty()));
         let lines: Vec<_> = lines.map(without_rank).collect();
-        let traceback = lines.iter().rposition(|line| line.ends_with(TRACEBACK));
-        let raised = traceback
-            .and_then(|start| (start + 1..lines.len()).find(|&i| !lines[i].starts_with(' ')));
-        // Warnings at exit can push a traceback far up. One that is further up still has been handled.
-        let raised = raised.filter(|&at| lines.len() - at <= 10 * LINES_SHOWN);
-        let exception = recorded.or(raised.map(|at| lines[at].into()));
-
-        let end = raised.map_or(lines.len(), |at| lines.len().min(at + LINES_SHOWN / 2));
+        let raised = last_exception(&lines);
+        let end = raised.map_or(lines.len(), |at| lines.len().min(at + MESSAGE_LINES));
         let shown = &lines[end.saturating_sub(LINES_SHOWN)..end];
-        let complaint = raised.map_or(shown, |at| &lines[at..end]);
-        let complaint =
-            complaint.iter().copied().chain(exception.iter().flat_map(|text| text.lines()));
+
+        let mut message = match raised {
+            Some(at) => {
+                let own = lines[at..end].iter().copied().take_while(|line| !line.contains(ABORT));
+                own.chain(causes(&lines[..at])).collect()
+            }
+            None => shown.to_vec(),
+        };
+        message.extend(recorded.iter().flat_map(|text| text.lines()));
+        let (meaning, accusation) =
+            (meaning_of(&message), raised.and_then(|at| accusation(&lines[at..])));
+        // A watchdog logs a device's error, and then ends the process with no exception.
+        let logged = || shown.iter().rfind(|line| meaning_of(&[line]).is_some_and(Symptom::is_own));
+        let printed = raised.map(|at| &lines[at]).or_else(logged).copied();
+        let exception = recorded.as_deref().or(printed).and_then(|text| text.lines().next());
         Self {
-            symptom: complaint.map(symptom_of).max().unwrap_or_default(),
-            exception: exception
-                .as_ref()
-                .and_then(|text| text.lines().next())
-                .map(|line| cut(line, EXCEPTION_LEN)),
+            symptom: if accusation.is_some() {
+                Symptom::LostPeer
+            } else {
+                meaning.unwrap_or_default()
+            },
+            exception: exception.map(|line| {
+                cut(line.trim_start().trim_start_matches(ABORT_MESSAGE).trim_start(), EXCEPTION_LEN)
+            }),
+            accusation,
             lines: shown.iter().map(|line| cut(line, LINE_LEN)).collect(),
         }
     }
+}
+
+/// The line on which the message of the exception begins that has ended the process.
+fn last_exception(lines: &[&str]) -> Option<usize> {
+    let traceback = lines.iter().rposition(|line| line.ends_with(TRACEBACK));
+    let raised = traceback.and_then(|start| message_after(lines, start));
+    let abort = lines.iter().rposition(|line| line.contains(ABORT));
+    let aborted = abort
+        .map(|at| at + 1)
+        .filter(|&at| lines.get(at).is_some_and(|line| line.contains(ABORT_MESSAGE)));
+    let last = match raised.zip(abort) {
+        // An abort right after a traceback has come while the process was ending for that.
+        Some((raised, abort)) if abort <= raised + 2 => Some(raised),
+        _ => aborted.or(raised),
+    };
+    // Warnings at exit can push an exception far up. One that is further up still has been handled.
+    last.filter(|&at| lines.len() - at <= 10 * LINES_SHOWN)
+}
+
+fn message_after(lines: &[&str], traceback: usize) -> Option<usize> {
+    (traceback + 1..lines.len()).find(|&at| !lines[at].starts_with(' '))
+}
+
+/// The exceptions that have led to the one whose traceback ends `lines`, as when a clean-up fails too.
+fn causes<'a>(mut lines: &[&'a str]) -> Vec<&'a str> {
+    let mut causes = Vec::new();
+    while let Some(start) = lines.iter().rposition(|line| line.ends_with(TRACEBACK))
+        && let [earlier @ .., chain] = &lines[..start]
+        && CHAINS.iter().any(|text| chain.starts_with(text))
+    {
+        let traceback = earlier.iter().rposition(|line| line.ends_with(TRACEBACK));
+        causes.extend(
+            traceback.and_then(|start| message_after(earlier, start)).map(|at| earlier[at]),
+        );
+        lines = earlier;
+    }
+    causes
+}
+
+/// The first rank that a checkpoint's exception lists. `lines` begin with that exception.
+fn accusation(lines: &[&str]) -> Option<Accusation> {
+    let [exception, traceback, ..] = lines else { return None };
+    let rank = traceback.strip_prefix(TRACEBACK)?.strip_prefix(" (RANK ")?.strip_suffix(')')?;
+    let error = message_after(lines, 1).filter(|_| exception.contains(CHECKPOINT_FAILURE))?;
+    Some((rank.parse().ok()?, cut(lines[error], EXCEPTION_LEN)))
 }
 
 /// PyTorch puts `[rank3]: ` before each line of a traceback, once for each process group it has begun.
@@ -96,15 +146,6 @@ fn without_rank(mut line: &str) -> &str {
         line = text;
     }
     line
-}
-
-fn symptom_of(line: &str) -> Symptom {
-    let has = |texts: &[&str]| texts.iter().any(|text| line.contains(text));
-    match (has(&LIBRARIES) && has(&PEER_FAULTS), has(&CONNECTION_FAULTS)) {
-        (true, _) => Symptom::LostPeer,
-        (false, true) => Symptom::LostConnection,
-        (false, false) => Symptom::Own,
-    }
 }
 
 #[cfg(test)]
@@ -139,6 +180,50 @@ mod tests {
         let twice = traceback("KeyError: 1").replace("[rank2]: ", "[rank2]: [rank2]: ");
         assert_eq!(LastWords::read(&twice, None).exception.unwrap(), "KeyError: 1");
         assert_eq!(LastWords::read("", None), LastWords::default());
+    }
+
+    fn abort(message: &str) -> String {
+        let frames =
+            "frame #0: <unknown function> + 0x1d2 (0x7f00 in libtorch_cuda.so)\n".repeat(14);
+        format!(
+            "{ABORT} an instance of 'c10::DistBackendError'\n  what():  Process group watchdog thread \
+             terminated with exception: {message}\nException raised from run:\n{frames}"
+        )
+    }
+
+    #[test]
+    fn an_abort_is_read_above_its_frames_and_past_an_exception_that_was_handled() {
+        let (timeout, handled) =
+            (abort("Watchdog caught collective operation timeout"), traceback("OSError: 5"));
+        for (stderr, symptom, exception) in [
+            (timeout.clone(), Symptom::LostPeer, "operation timeout"),
+            (format!("{handled}skipping it\nstep 1\nstep 2\n{timeout}"), Symptom::LostPeer, "operation timeout"),
+            (format!("{handled}{timeout}"), Symptom::Own, "OSError: 5"),
+            (abort("CUDA error: uncorrectable ECC error encountered"), Symptom::Hardware, "error encountered"),
+            (abort("CUDA error: of a new kind"), Symptom::Unrecognised, "a new kind"),
+            ("[E101 a.cpp:9] Timeout watchdog caught exception: CUDA error: an illegal memory access".into(), Symptom::Own, "memory access"),
+        ] {
+            let words = LastWords::read(&stderr, None);
+            assert_eq!(words.symptom, symptom, "{stderr}");
+            assert!(words.exception.is_some_and(|own| own.ends_with(exception) && !own.contains("what()")), "{stderr}");
+        }
+    }
+
+    #[test]
+    fn a_clean_up_that_fails_after_a_lost_peer_is_still_a_bystanders() {
+        let (first, second) =
+            (traceback("RuntimeError: [gloo/pair.cc] Read error"), traceback("KeyError: 1"));
+        let chained = format!("{first}\n{}, another exception occurred:\n\n{second}", CHAINS[0]);
+        assert_eq!(LastWords::read(&chained, None).symptom, Symptom::LostPeer);
+        assert_eq!(LastWords::read(&(first + &second), None).symptom, Symptom::Own);
+    }
+
+    #[test]
+    fn a_checkpoints_exception_names_the_rank_that_has_failed() {
+        let stderr = traceback("api.CheckpointException: CheckpointException ranks:dict_keys([3])")
+            + &traceback("OSError: [Errno 28] No space left").replacen("):", "): (RANK 3)", 1);
+        let words = LastWords::read(&stderr, None);
+        assert_eq!(words.accusation, Some((3, "OSError: [Errno 28] No space left".into())));
     }
 
     #[test]

@@ -79,13 +79,13 @@ impl Liar {
             1 => json!({ "Exited": self.0.i32(..) }),
             _ => {
                 let frames = self.list(|liar| liar.text().into());
-                json!({ "Frames": { "frames": frames, "is_suspended": self.0.bool() } })
+                json!({ "Frames": { "frames": frames, "own_frame": self.rank(), "is_suspended": self.0.bool() } })
             }
         }
     }
 
     fn report(&mut self) -> Value {
-        let (status, time, text) = (self.0.i32(..), self.time(), self.text());
+        let (status, time, text, accused) = (self.0.i32(..), self.time(), self.text(), self.rank());
         json!({
             "rank": self.rank(),
             "pid": self.0.u32(..),
@@ -93,7 +93,8 @@ impl Liar {
             "left_at": self.pick([None, Some(time), Some(time)]),
             "has_come": self.0.bool(),
             "has_returned": self.0.bool(),
-            "symptom": self.pick(["Own", "LostConnection", "LostPeer"]),
+            "symptom": self.pick(["Own", "Hardware", "Unrecognised", "LostConnection", "LostPeer"]),
+            "accusation": self.pick([None, None, Some((accused, text))]),
             "exception": self.pick([None, Some(text)]),
             "stderr": self.list(|liar| liar.text().into()),
         })

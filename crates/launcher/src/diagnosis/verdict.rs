@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::evidence::{Exit, ExitReport};
 use super::finding::{Cause, Doubt, EndingText, Finding, some_of};
 use super::judge::{judge, review_hang};
-use super::symptom::Symptom;
+use super::kind::{evidence_for, kind_of};
 use crate::placement::Placement;
 use crate::text::{cut, printable, ranks_text};
 
@@ -25,7 +25,7 @@ pub(super) const STALE_KEYS: &str = "called init_process_group again after destr
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Verdict {
     finding: Finding,
-    /// The host of the finding's rank, and how that rank has ended.
+    /// The host of the finding's rank, and how that rank has ended, or the first that has failed alike.
     host: Option<String>,
     culprit: Option<ExitReport>,
     /// The ranks that may have read keys which they had left behind.
@@ -61,7 +61,9 @@ impl Verdict {
             Some((by_stacks, time)) => (review_hang(by_stacks, &workers), Some(time)),
             None => (judge(&workers).unwrap_or(unknown), None),
         };
-        let culprit = workers.iter().find(|worker| Some(worker.rank) == finding.rank);
+        let is_alike = matches!(finding.cause, Cause::FailedAlike(_));
+        let culprit =
+            workers.iter().find(|w| Some(w.rank) == finding.rank || (is_alike && w.has_failed()));
         let first = culprit.into_iter().chain(&workers).find(|worker| worker.has_failed());
         let summary = match (quiet_for, first) {
             (Some(time), _) => Summary::Quiet(time),
@@ -74,7 +76,7 @@ impl Verdict {
             let listed = workers.iter().filter(|worker| is_listed(worker)).map(|w| w.rank);
             some_of(listed.filter(|&rank| Some(rank) != finding.rank)).unwrap_or_default()
         };
-        let is_about_peers = culprit.is_none_or(|c| !c.has_failed() || c.symptom != Symptom::Own);
+        let is_about_peers = culprit.is_none_or(|c| !c.has_failed() || !c.symptom.is_own());
         let returned = workers.iter().filter(|worker| worker.has_returned && is_about_peers);
         Self {
             host: finding.rank.and_then(&host_of),
@@ -162,7 +164,9 @@ impl Verdict {
             "round": round,
             "rank": self.rank(),
             "host": self.host,
-            "pid": culprit.map(|culprit| culprit.pid),
+            "pid": self.rank().and(culprit).map(|culprit| culprit.pid),
+            "kind": kind_of(&self.finding, culprit).name(),
+            "evidence": evidence_for(&self.finding, culprit),
             "what": self.finding.cause.to_string(),
             "exit_code": exit.and_then(Exit::code),
             "signal": exit.and_then(Exit::signal),
@@ -193,7 +197,10 @@ impl Verdict {
     }
 
     fn exception(&self) -> Option<&str> {
-        self.culprit.as_ref()?.exception.as_deref()
+        match &self.finding.cause {
+            Cause::Accused(error) => Some(error),
+            _ => self.culprit.as_ref()?.exception.as_deref(),
+        }
     }
 
     fn stderr(&self) -> &[String] {
@@ -224,12 +231,22 @@ impl fmt::Display for Verdict {
             write!(f, "\n  {}", printable(text))?;
         }
         for (ranks, what) in [
-            (&self.failed_afterwards, "failed afterwards"),
+            (
+                &self.failed_afterwards,
+                if self.rank().is_some() { "failed afterwards" } else { "failed" },
+            ),
             (&self.stopped, "stopped by the launchers"),
         ] {
             if !ranks.is_empty() {
                 write!(f, "\n  {what}: {}", ranks_text(ranks))?;
             }
+        }
+        if let Some(evidence) = evidence_for(&self.finding, self.culprit.as_ref()) {
+            write!(
+                f,
+                "\n  {}; evidence: {evidence}",
+                kind_of(&self.finding, self.culprit.as_ref())
+            )?;
         }
         if !self.stderr().is_empty() {
             write!(f, "\n  its last lines on stderr:")?;

@@ -29,11 +29,14 @@ use tracing::Span;
 use self::coordinator_relay::CoordinatorRelay;
 use self::round_relay::RoundRelay;
 use self::starter::{Starter, Step};
-use super::{Action, Event, Fault, JobEnd, MIN_WAIT, Notice, Request, Supervisor};
+use super::{Action, Event, Fault, JobEnd, MIN_WAIT, Notice, Request, Supervisor, WorkerEnd};
 use crate::diagnosis::collect::recorded_exception;
+use crate::diagnosis::evidence::Exit;
+use crate::diagnosis::symptom::LastWords;
 use crate::output::logs::{self, Logs};
 use crate::output::{Output, PREFIX};
 use crate::process::signals::Signals;
+use crate::process::table::Workers;
 use crate::process::{Change, Processes, SWEEP_INTERVAL, environment};
 use crate::{Launch, Source};
 
@@ -262,10 +265,19 @@ impl<'a> Driver<'a> {
     async fn reap(&mut self) {
         let changes = self.processes.reap(self.starter.is_starting());
         self.check_watchdog();
-        self.events.extend(changes.into_iter().map(|change| match change {
-            Change::Exited { rank, exit } => {
-                Event::WorkerExited { rank, has_succeeded: exit.is_success() }
+        let has_failed =
+            |change: &Change| matches!(change, Change::Exited { exit, .. } if !exit.is_success());
+        if !self.processes.is_stopping() && changes.iter().any(has_failed) {
+            // Their last words are in their pipes, and the readers get a turn after the runtime's next poll.
+            for _ in 0..2 {
+                tokio::task::yield_now().await;
             }
+        }
+        self.events.extend(changes.into_iter().map(|change| match change {
+            Change::Exited { rank, exit } => Event::WorkerExited {
+                rank,
+                how: worker_end(&self.processes.table.lock(), rank, exit),
+            },
             Change::Interrupted => Event::Signal(Request::Stop(SIGINT)),
             Change::Suspended => Event::Signal(Request::Suspend),
         }));
@@ -299,6 +311,18 @@ impl<'a> Driver<'a> {
             OptionFuture::from(relay.map(CoordinatorRelay::run)).await;
             pending().await
         }
+    }
+}
+
+fn worker_end(workers: &Workers, rank: usize, exit: Exit) -> WorkerEnd {
+    let worker =
+        workers.all.binary_search_by_key(&rank, |worker| worker.rank).map(|at| &workers.all[at]);
+    match worker {
+        _ if exit.is_success() => WorkerEnd::Succeeded,
+        Ok(worker) if !LastWords::read(&worker.transcript.tail(), None).symptom.is_own() => {
+            WorkerEnd::Complained
+        }
+        _ => WorkerEnd::Failed,
     }
 }
 

@@ -48,7 +48,7 @@ pub(crate) enum Event {
     WorkerStarted,
     WorkerExited {
         rank: usize,
-        has_succeeded: bool,
+        how: WorkerEnd,
     },
     /// The watchdog has signalled the workers, since it had no renewal in time.
     WatchdogFired,
@@ -58,6 +58,14 @@ pub(crate) enum Event {
     OutputWritten {
         is_complete: bool,
     },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum WorkerEnd {
+    Succeeded,
+    Failed,
+    /// It has failed, and its last words do not put that down to a fault of its own.
+    Complained,
 }
 
 /// What a signal asks of the launcher.

@@ -105,9 +105,7 @@ impl Round {
                 self.workers.note_prepared(own.ranks());
             }
             Event::WorkerStarted => self.note_started(&context.settings, now),
-            Event::WorkerExited { rank, has_succeeded } => {
-                self.workers.note_exit(rank, has_succeeded, context);
-            }
+            Event::WorkerExited { rank, how } => self.workers.note_exit(rank, how, context, now),
             Event::ProcessesGone => self.workers.note_gone(context),
             _ => {}
         }
@@ -144,6 +142,7 @@ impl Round {
     pub(super) fn next_timeout(&self) -> Option<Instant> {
         let own = match self.progress {
             Progress::Greeting(deadline) | Progress::Finished(deadline) => Some(deadline),
+            Progress::Working if self.inquiry.is_none() => self.workers.failure_due(),
             _ => None,
         };
         let lead = self.lead.as_ref().and_then(Lead::next_timeout);
@@ -219,7 +218,8 @@ impl Round {
     }
 
     fn watch_workers(&mut self, context: &mut Context, now: Instant) {
-        if self.workers.have_failed() {
+        let is_nobody_left = self.info.size == 1 && self.workers.have_all_exited();
+        if self.workers.failure_due().is_some_and(|due| now >= due || is_nobody_left) {
             self.tell_lead(FromNode::Failed, context);
             self.inquiry = Some(Inquiry::new());
         } else if self.workers.have_succeeded() {

@@ -137,7 +137,10 @@ fn stop(signal: Signal) -> Event {
 }
 
 fn exited(rank: usize, has_succeeded: bool) -> Event {
-    Event::WorkerExited { rank, has_succeeded }
+    Event::WorkerExited {
+        rank,
+        how: if has_succeeded { WorkerEnd::Succeeded } else { WorkerEnd::Failed },
+    }
 }
 
 fn lost(how: Departure) -> Ending {

@@ -8,7 +8,10 @@ use musterpoint_proto::job::Lease;
 use musterpoint_util::after;
 use nix::sys::signal::Signal::{self, SIGKILL, SIGTERM};
 
-use super::{Action, Context, KILL_TIMEOUT, Notice};
+use super::{Action, Context, KILL_TIMEOUT, Notice, WorkerEnd};
+
+/// How long a complaint of a peer waits for the culprit's own failure, which a signal would forestall.
+const COMPLAINT_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
 pub(super) struct Workers {
@@ -18,8 +21,8 @@ pub(super) struct Workers {
     unstarted: Option<Range<usize>>,
     is_starting: bool,
     running: BTreeSet<usize>,
-    /// Whether one has failed before it was told to stop.
-    has_failed: bool,
+    /// When to report that one has failed before it was told to stop.
+    failure_due: Option<Instant>,
 }
 
 #[derive(Debug, Default)]
@@ -61,12 +64,16 @@ impl Workers {
         self.unstarted.as_ref().is_some_and(Range::is_empty) && !self.is_starting
     }
 
-    pub(super) fn have_failed(&self) -> bool {
-        self.has_failed
+    pub(super) fn failure_due(&self) -> Option<Instant> {
+        self.failure_due
+    }
+
+    pub(super) fn have_all_exited(&self) -> bool {
+        self.have_all_started() && self.running.is_empty()
     }
 
     pub(super) fn have_succeeded(&self) -> bool {
-        self.are_running() && self.have_all_started() && self.running.is_empty() && !self.has_failed
+        self.are_running() && self.have_all_exited() && self.failure_due.is_none()
     }
 
     pub(super) fn has_lease_lapsed(&self, now: Instant) -> bool {
@@ -86,9 +93,22 @@ impl Workers {
         self.is_starting = false;
     }
 
-    pub(super) fn note_exit(&mut self, rank: usize, has_succeeded: bool, context: &mut Context) {
+    pub(super) fn note_exit(
+        &mut self,
+        rank: usize,
+        how: WorkerEnd,
+        context: &mut Context,
+        now: Instant,
+    ) {
         self.running.remove(&rank);
-        self.has_failed |= !has_succeeded && self.are_running();
+        let due = match how {
+            WorkerEnd::Failed if self.are_running() => Some(now),
+            WorkerEnd::Complained if self.are_running() => {
+                Some(now + context.grace(COMPLAINT_WAIT).min(COMPLAINT_WAIT))
+            }
+            _ => None,
+        };
+        self.failure_due = self.failure_due.into_iter().chain(due).min();
         if let Stage::Stopping(stop) = &mut self.stage
             && !stop.spared.is_empty()
             && stop.spared.is_disjoint(&self.running)

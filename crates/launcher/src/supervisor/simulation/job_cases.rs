@@ -271,8 +271,8 @@ fn the_history_is_bounded_and_says_what_ended_each_round() {
     let job = case.status();
     assert!(job.rounds.iter().map(|round| round.number).eq(5..=20));
     assert_eq!(
-        job.rounds[14].ending,
-        ["node 0 (host host-0, pid 1) failed: root cause: rank 0 on host-0 exited with code 7"]
+        job.rounds[14].ending[0],
+        "node 0 (host host-0, pid 1) failed: root cause: rank 0 on host-0 exited with code 7"
     );
     assert_eq!(
         job.rounds[15].ending,

@@ -14,6 +14,7 @@ use super::rounds::Upward;
 use super::{Cluster, Flaw, GRACE, State, trace};
 use crate::diagnosis::evidence::{Exit, ExitReport};
 use crate::diagnosis::symptom::Symptom;
+use crate::supervisor::WorkerEnd;
 use crate::supervisor::{Action, Event, Fault, JobEnd, Notice, Supervisor};
 
 pub(crate) struct Launcher {
@@ -164,8 +165,12 @@ impl Cluster {
         let launcher = &mut self.hosts[host].launcher;
         for worker in launcher.workers.iter_mut().filter(|worker| !worker.is_reaped) {
             if let Some((end, _)) = worker.ended {
-                let has_succeeded = matches!(end, End::Succeeded | End::Saved);
-                launcher.events.push(Event::WorkerExited { rank: worker.rank, has_succeeded });
+                let how = match end {
+                    End::Succeeded | End::Saved => WorkerEnd::Succeeded,
+                    End::Complained => WorkerEnd::Complained,
+                    End::Failed | End::Signalled => WorkerEnd::Failed,
+                };
+                launcher.events.push(Event::WorkerExited { rank: worker.rank, how });
                 worker.is_reaped = true;
             }
         }
