@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
             max_restarts: 1,
             settle: Duration::from_secs(1),
             silence: Duration::from_secs(1),
-            hang_after: None,
+            policy: Default::default(),
             has_workers: true,
             unnamed: None,
         },

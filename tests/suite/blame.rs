@@ -165,12 +165,47 @@ async fn a_culprit_that_ends_after_its_bystanders_is_named_with_its_devices_erro
         let script = format!(
             "init; meet a; case $RANK in 0) {bystander};; 1) sleep 0.3; {culprit};; esac; exec sleep 99"
         );
-        let report = report(&start("-n 3", &script).finish().await.stderr);
+        let run = Process::spawn(job("-n 3", &script).env("TORCH_FR_DUMP_ON_TIMEOUT", "0"));
+        let report = report(&run.finish().await.stderr);
         assert!(report.starts_with(&root_cause(1)), "{report}");
         assert_says(report.split("its last lines").next().unwrap(), &[exception, kind]);
     };
     for bystander in &bystanders {
         futures::future::join_all(culprits.iter().map(|culprit| check(bystander, culprit))).await;
+    }
+}
+
+#[tokio::test]
+async fn flight_recorders_write_their_dumps_before_their_ranks_are_stopped() {
+    let (coordinator, folder) = (Coordinator::start().await, tempfile::tempdir().unwrap());
+    let script = format!(
+        "init; meet a; test $RANK = 0 || sleep 1; echo whole >$TORCH_FR_DUMP_TEMP_FILE$RANK
+        test $RANK = 0 || exec sleep 99; {}",
+        abort("Watchdog caught collective operation timeout")
+    );
+    let options = format!("-n 2 --nodes 2 --grace 100ms --store {}", coordinator.addr());
+    let prefix = folder.path().join("trace_");
+    let nodes = [(); 2]
+        .map(|()| Process::spawn(job(&options, &script).env("TORCH_FR_DUMP_TEMP_FILE", &prefix)));
+    for node in nodes {
+        let place =
+            format!("dumps of ranks 0-3, each on its own host, as in {}0\n", prefix.display());
+        assert_says(report(&node.finish().await.failure(134)), &[&place]);
+    }
+}
+
+#[tokio::test]
+async fn our_library_names_the_rank_that_never_joins_though_the_others_print_nothing() {
+    for (absence, what) in
+        [("exec sleep 99", "did not come while"), ("exit 0", "exited with code 0 while")]
+    {
+        let script =
+            format!("test $RANK = 1 && {absence}; $0 join all --timeout 500ms 2>/dev/null");
+        let report = report(&start("-n 3 --grace 500ms", &script).finish().await.failure(1));
+        assert!(
+            report.starts_with(&(root_cause(1) + what)) && !report.contains("not certain"),
+            "{report}"
+        );
     }
 }
 

@@ -72,6 +72,8 @@ mod token;
 #[cfg(target_os = "linux")]
 mod torchrun;
 mod typed_frames;
+#[cfg(target_os = "linux")]
+mod unattended;
 #[cfg(unix)]
 mod unix_sockets;
 mod watching;

@@ -154,10 +154,15 @@ async fn no_process_of_a_holder_is_left_when_the_next_starts(backend: Backend) {
 async fn a_killed_process_loses_its_entry_and_its_lock_without_any_wait() {
     let backend = Backend::store().await;
     let start = |line: &str| {
-        let line = format!("{line} --store {} -- sleep 600", backend.address());
-        Process::start("musterpoint", &Vec::from_iter(line.split(' ')))
+        let line = format!("{line} --store {} -- sh -c", backend.address());
+        Process::start(
+            "musterpoint",
+            &Vec::from_iter(line.split(' ').chain(["echo; exec sleep 600"])),
+        )
     };
-    let (registry, processes) = (backend.open(), [start("register db a"), start("lock db")]);
+    let (registry, mut processes) = (backend.open(), [start("register db a"), start("lock db")]);
+    // A process that dies with its grant unread resets its connection, which proves nothing.
+    processes[1].line().await;
     let mut watch = registry.watch("db").unwrap();
     until(&mut watch, |view| view.holder().is_some() && values(view) == ["a"]).await;
     drop(processes);

@@ -12,6 +12,8 @@ mod location;
 mod metrics;
 mod options;
 mod page;
+#[cfg(unix)]
+mod policy;
 mod probe;
 #[cfg(unix)]
 mod run;

@@ -73,6 +73,7 @@ fn job_section(job: &Job) -> Markup {
             h2 { "Job " (job.name) }
             p .state { (job_state(job)) }
             @if let Some(roster) = &job.roster { p { (roster) } }
+            (nodes_out(job))
             @if let Some(workers) = &job.workers {
                 @if !workers.report.is_empty() {
                     div .alarm { h3 { "Who is missing, and who waits" } pre { (workers.report.join("\n")) } }
@@ -87,6 +88,22 @@ fn job_section(job: &Job) -> Markup {
             @if !job.rounds.is_empty() {
                 h3 { "Rounds" }
                 ol .rounds { @for round in job.rounds.iter().rev() { (round_item(round)) } }
+            }
+        }
+    }
+}
+
+fn nodes_out(job: &Job) -> Markup {
+    let out =
+        Vec::from_iter(job.nodes.iter().filter_map(|node| Some((node, node.reason.as_ref()?))));
+    html! {
+        @if !out.is_empty() {
+            div .alarm {
+                h3 { "Out of the job" }
+                ul { @for (node, why) in out.iter().take(NODES_SHOWN) {
+                    li { strong { (node.host) } " (pid " (node.pid) ") is " (node.state) ", since " (why) }
+                } }
+                (more(out.len(), NODES_SHOWN, "more node"))
             }
         }
     }

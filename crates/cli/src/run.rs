@@ -17,7 +17,8 @@ use tokio::sync::watch;
 
 use crate::failure::{Failure, Result};
 use crate::http::HttpOptions;
-use crate::options::{StoreOptions, allowed, duration, name, number, time_limit};
+use crate::options::{StoreOptions, allowed, duration, name, number};
+use crate::policy::PolicyOptions;
 
 /// How long a client of the store may wait before that is reported, unless a flag says.
 pub(crate) const STALL_AFTER: &str = "10s";
@@ -47,9 +48,6 @@ pub(crate) struct Args {
     /// Say who waits for what once someone has waited this long
     #[arg(long, value_name = "DURATION", default_value = STALL_AFTER, value_parser = duration)]
     stall_after: Duration,
-    /// Show the stacks and fail the round once no rank has printed anything for this long
-    #[arg(long, value_name = "DURATION", value_parser = time_limit, conflicts_with = "attach")]
-    hang_after: Option<Duration>,
     /// How long processes get to stop before SIGKILL [default: 3s after a failure, or else 30s]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     grace: Option<Duration>,
@@ -57,7 +55,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
     /// Give this rank stdin and the terminal, as for a debugger
-    #[arg(long, value_name = "RANK", value_parser = number::<usize>)]
+    #[arg(long, value_name = "RANK", value_parser = number::<usize>, conflicts_with_all = ["hang_after", "grow_after"])]
     attach: Option<usize>,
     /// Have the next round's workers import these Python modules ahead of it
     #[arg(long, value_name = "MODULE,…", value_parser = modules)]
@@ -75,6 +73,8 @@ pub(crate) struct Args {
     http: HttpOptions,
     #[command(flatten)]
     cluster: ClusterOptions,
+    #[command(flatten)]
+    unattended: PolicyOptions,
 }
 
 #[derive(clap::Args)]
@@ -147,7 +147,8 @@ pub(crate) async fn run(args: Args, store: StoreOptions) -> Result<ExitCode> {
         stop_signals: vec![Signal::SIGTERM, Signal::SIGINT, Signal::SIGQUIT],
         security,
         source,
-        hang_after: args.hang_after,
+        policy: args.unattended.policy(),
+        health_check: args.unattended.health_check,
         allowed: args.allow,
         nodes,
         style: Style::Native { attach: args.attach, log_dir: args.log_dir },

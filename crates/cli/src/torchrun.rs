@@ -56,7 +56,8 @@ pub(crate) async fn torchrun(args: Args, tls: TlsOptions) -> Result<ExitCode> {
         stop_signals: flags.signals_to_handle.0,
         security: tls.security()?,
         allowed: Vec::new(),
-        hang_after: None,
+        policy: flags.unattended.policy(),
+        health_check: flags.unattended.health_check,
         source: Default::default(),
         nodes,
         style: Style::Torchrun {

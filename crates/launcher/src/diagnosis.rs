@@ -9,11 +9,14 @@
 //!                      lead ── Verdict ─────► one node, which fails the round with it
 //! ```
 //!
-//! Only [`collect`], [`sample`] and [`query`] do I/O.
+//! Only [`cgroup`], [`collect`], [`flight_recorder`], [`sample`] and [`query`] do I/O.
 
+pub(crate) mod blame;
+pub(crate) mod cgroup;
 pub(crate) mod collect;
 pub(crate) mod evidence;
 mod finding;
+pub(crate) mod flight_recorder;
 mod hang;
 mod judge;
 mod kind;

@@ -5,6 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use musterpoint_proto::job::message::Policy;
 use musterpoint_proto::wire::Process;
 use musterpoint_rendezvous::internal::{self, NodeHandle};
 use musterpoint_rendezvous::{Cidr, Endpoint, Error, Etcd, Job, JobBuilder, Security};
@@ -13,6 +14,7 @@ use nix::sys::signal::Signal;
 use tokio::sync::watch;
 
 use crate::command_line::{python_options, script_of};
+use crate::inbox::Inbox;
 use crate::message::Hello;
 use crate::output::logs::TorchrunLogs;
 use crate::supervisor::driver::Driver;
@@ -38,8 +40,10 @@ pub struct Launch {
     pub restarts: u32,
     /// How long a client of the store may wait before that is reported.
     pub stall_after: Duration,
-    /// How long all ranks may print nothing before the round fails.
-    pub hang_after: Option<Duration>,
+    /// What the job does about trouble.
+    pub policy: Policy,
+    /// A shell command that fails on a node that is to stay out. The policy must have its timeout.
+    pub health_check: Option<OsString>,
     /// The time between a signal and a kill, if it is to be the same for every cause.
     pub grace: Option<Duration>,
     /// The signals that stop the job.
@@ -123,7 +127,10 @@ impl Launch {
             let (script, arguments) = script_of(&self.command);
             cluster.job = internal::unnamed(cluster.job.clone(), script, arguments);
         }
-        Driver::new(&self)?.run().await
+        self.policy.excludes_nodes &= self.is_distributed();
+        let mut inbox = Inbox::open()?;
+        self.variables.append(&mut inbox.variables);
+        Driver::new(&self, inbox)?.run().await
     }
 
     /// The name under which stores know the job.
@@ -144,7 +151,7 @@ impl Launch {
             hello: Hello { process, workers: self.workers as u16, role: self.role.clone() },
             grace: self.grace,
             stall_after: self.stall_after,
-            hang_after: self.hang_after,
+            policy: self.policy.clone(),
             finish_timeout: match &self.nodes {
                 Nodes::Local(_) => Duration::MAX,
                 Nodes::Distributed(cluster) => cluster.finish_timeout,
@@ -159,7 +166,7 @@ impl Launch {
         let configure = |job: JobBuilder| {
             let job = if self.allowed.is_empty() { job } else { job.allow(self.allowed.clone()) };
             let grace = self.grace.unwrap_or(LONG_GRACE).saturating_add(KILL_TIMEOUT);
-            let job = internal::hang_after(job, self.hang_after);
+            let job = internal::with_policy(job, self.policy.clone());
             job.max_restarts(self.restarts).grace(grace).security(self.security.clone())
         };
         match &self.nodes {

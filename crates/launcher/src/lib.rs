@@ -13,6 +13,8 @@ mod diagnosis;
 #[cfg(unix)]
 mod holder;
 #[cfg(unix)]
+mod inbox;
+#[cfg(unix)]
 mod launch;
 mod limits;
 mod location;
@@ -37,6 +39,7 @@ mod supervisor;
 mod template;
 pub mod text;
 
+pub use musterpoint_proto::job::message::{Growth, Policy};
 #[cfg(unix)]
 pub use nix::sys::signal::Signal;
 
@@ -48,6 +51,7 @@ pub use self::{
     diagnosis::query::ask_for_stacks,
     holder::{Hold, Holder},
     launch::{Cluster, Launch, Nodes, Style},
+    output::check_pattern,
     output::logs::{ByRank, TorchrunLogs},
     process::watchdog::run_watchdog,
     supervisor::LONG_GRACE,

@@ -6,7 +6,7 @@ use musterpoint_proto::status::Ranks;
 use musterpoint_proto::wire::Process;
 use serde::{Deserialize, Serialize};
 
-use crate::diagnosis::evidence::{ExitReport, Survey};
+use crate::diagnosis::evidence::{ExitReport, Quiet, Survey};
 use crate::diagnosis::stacks::Sample;
 use crate::diagnosis::verdict::Verdict;
 use crate::placement::NodeRun;
@@ -32,10 +32,12 @@ pub(crate) enum ToNodes {
     /// Print who is missing, and who waits for what.
     Stalled(String),
     /// Print these stacks of a job that has been quiet for this long.
-    Hung(Duration, String),
+    Hung(Quiet, String),
     /// Stop the workers and say how each has ended, in full for the rank that is suspected.
     AskReports {
         suspect: Option<usize>,
+        /// Whether their flight recorders get time to write first.
+        awaits_dumps: bool,
     },
     /// This node is to fail the round.
     Verdict {
@@ -65,7 +67,10 @@ pub(crate) enum FromNode {
     },
     /// Its workers have all succeeded.
     Finished,
-    Failed,
+    Failed {
+        /// Whether a collective has timed out.
+        has_timed_out: bool,
+    },
     Reports {
         reports: Vec<ExitReport>,
         is_last: bool,

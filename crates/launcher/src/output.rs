@@ -6,6 +6,7 @@
 mod console;
 mod latest;
 pub(crate) mod logs;
+mod patterns;
 mod reader;
 mod transcript;
 mod writer;
@@ -21,6 +22,9 @@ use tokio::net::unix::pipe;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
+pub(crate) use self::patterns::Patterns;
+use self::patterns::Scanner;
+pub use self::patterns::check_pattern;
 pub(crate) use self::transcript::Transcript;
 pub(crate) use self::writer::PREFIX;
 use self::writer::Writers;
@@ -53,6 +57,8 @@ pub(crate) struct Route {
 #[derive(Debug)]
 enum Display {
     Hidden,
+    /// The launcher does not even read it.
+    Discarded,
     /// The worker has the launcher's own descriptor.
     Direct,
     /// Line by line, each with this prefix.
@@ -74,6 +80,7 @@ pub(crate) struct Output {
     room: [Arc<Semaphore>; 2],
     readers: JoinSet<()>,
     is_draining: watch::Sender<bool>,
+    pub(crate) patterns: Arc<Patterns>,
 }
 
 impl Route {
@@ -86,7 +93,7 @@ impl Route {
         let worker = match (&self.console, &self.file, self.stream) {
             (Display::Direct, _, Stream::Stdout) => io::stdout().as_fd().try_clone_to_owned()?,
             (Display::Direct, _, Stream::Stderr) => io::stderr().as_fd().try_clone_to_owned()?,
-            (Display::Hidden, None, Stream::Stdout) => File::create("/dev/null")?.into(),
+            (Display::Discarded, ..) => File::create("/dev/null")?.into(),
             _ => return io::pipe().map(|(ours, worker)| (worker.into(), Some(ours.into()))),
         };
         Ok((worker, None))
@@ -95,12 +102,18 @@ impl Route {
 
 impl Output {
     /// From now on, log lines take their turn on stderr too.
-    pub(crate) fn start() -> io::Result<Self> {
+    pub(crate) fn start(patterns: Patterns) -> io::Result<Self> {
         let writers = Writers::start()?;
         let for_logs = Arc::clone(&writers);
         crate::log::redirect(move |line| for_logs.say("", line));
         let room = [(); 2].map(|()| Arc::new(Semaphore::new(CHUNKS_IN_FLIGHT)));
-        Ok(Self { writers, room, readers: JoinSet::new(), is_draining: watch::Sender::new(false) })
+        Ok(Self {
+            writers,
+            room,
+            readers: JoinSet::new(),
+            is_draining: watch::Sender::new(false),
+            patterns: Arc::new(patterns),
+        })
     }
 
     pub(crate) fn forward(
@@ -114,6 +127,7 @@ impl Output {
             room: Arc::clone(&self.room[route.stream as usize]),
             route: Arc::new(route),
             transcript: Arc::clone(transcript),
+            scanner: Scanner::new(Arc::clone(&self.patterns)),
             writers: Arc::clone(&self.writers),
             is_draining: self.is_draining.subscribe(),
         };

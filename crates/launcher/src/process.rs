@@ -5,6 +5,7 @@
 //! its group is still found, because the launcher adopts it when its parent exits.
 
 pub(crate) mod environment;
+pub(crate) mod helpers;
 pub(crate) mod signals;
 pub(crate) mod spawn;
 pub(crate) mod table;
@@ -21,11 +22,13 @@ use nix::sys::signal::Signal::{self, SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM}
 use nix::sys::signal::{kill, killpg, raise};
 use nix::unistd::{Pid, getpid};
 
+use self::helpers::Helpers;
 use self::spawn::{Input, Spawner};
 use self::table::WorkerTable;
 use self::tree::ProcessInfo;
 use self::watchdog::Watchdog;
 use crate::diagnosis::evidence::Exit;
+use crate::inbox::Expired;
 
 /// SIGCHLD tells only of our own children, so the exit of their descendants is polled for.
 pub(crate) const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
@@ -45,6 +48,7 @@ pub(crate) struct Processes {
     stop: Option<Stop>,
     pub(crate) table: WorkerTable,
     pub(crate) spawner: Spawner,
+    pub(crate) helpers: Helpers,
     pub(crate) watchdog: Watchdog,
 }
 
@@ -81,7 +85,19 @@ impl Processes {
         crate::raise_descriptor_limit();
         let (ranks, groups, standbys, table) = Default::default();
         let (attached, stop) = (None, None);
-        Ok(Self { ranks, groups, unrelated, standbys, attached, stop, table, spawner, watchdog })
+        let helpers = Helpers::new(spawner.clone(), watchdog.sender().clone());
+        Ok(Self {
+            ranks,
+            groups,
+            unrelated,
+            standbys,
+            attached,
+            stop,
+            table,
+            spawner,
+            helpers,
+            watchdog,
+        })
     }
 
     /// Takes over a worker that has been started, and that the watchdog knows of.
@@ -122,6 +138,24 @@ impl Processes {
     /// Not to their groups: a helper process with no handler would die of it.
     pub(crate) fn forward(&self, signal: Signal) {
         self.ranks.keys().for_each(|&pid| _ = kill(pid, signal));
+    }
+
+    /// Signals the process whose timer has expired, if that is one of the round's.
+    pub(crate) fn expire(&self, Expired { pid, scope, signal }: Expired) {
+        let is_below = |worker: &(&Pid, &usize)| {
+            tree::with_descendants(*worker.0).iter().any(|process| process.pid == pid)
+        };
+        let Some((&worker, _)) =
+            self.ranks.get_key_value(&pid).or_else(|| self.ranks.iter().find(is_below))
+        else {
+            return;
+        };
+        self.table
+            .lock()
+            .get_mut(worker)
+            .into_iter()
+            .for_each(|w| w.expired_timer = Some(scope.clone()));
+        _ = kill(pid, signal);
     }
 
     /// Stops the whole job, this process included, until someone continues this process.
@@ -182,9 +216,9 @@ impl Processes {
             }
             self.unrelated.remove(&pid);
             self.end_standby(pid);
-            let (Some(rank), exit) = (self.ranks.remove(&pid), Exit(status.into_raw())) else {
-                continue;
-            };
+            let exit = Exit(status.into_raw());
+            self.helpers.note_exit(pid, exit);
+            let Some(rank) = self.ranks.remove(&pid) else { continue };
             if let Some(worker) = self.table.lock().get_mut(pid) {
                 worker.exit = Some((exit, Instant::now()));
             }
@@ -253,7 +287,9 @@ impl Processes {
     }
 
     fn children(&self) -> impl Iterator<Item = Pid> {
-        tree::children(getpid()).into_iter().filter(|pid| !self.unrelated.contains(pid))
+        tree::children(getpid())
+            .into_iter()
+            .filter(|pid| !self.unrelated.contains(pid) && !self.helpers.contains(*pid))
     }
 }
 

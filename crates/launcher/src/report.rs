@@ -176,6 +176,14 @@ fn job_lines(job: &Job) -> Vec<String> {
             ));
         }
     }
+    let out = job.nodes.iter().filter_map(|node| Some((node, node.reason.as_ref()?)));
+    let describe = |(node, why): (&Node, _)| {
+        format!("  {}: {} (pid {}), since {why}", node.state, node.host, node.pid)
+    };
+    lines.extend(out.clone().take(LINES_SHOWN).map(describe));
+    if let more @ 1.. = out.count().saturating_sub(LINES_SHOWN) {
+        lines.push(format!("  … and {} out of the job", count(more, "more node")));
+    }
     let report = job.workers.iter().flat_map(|workers| &workers.report);
     lines.extend(report.map(|line| format!("  {line}")));
     let newest_failure = job.rounds.iter().rposition(|round| round.has_failed);

@@ -11,6 +11,7 @@
 
 pub(crate) mod driver;
 mod event;
+mod health;
 mod inquiry;
 mod notice;
 mod round;
@@ -24,14 +25,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::job::message::Ending;
+use musterpoint_proto::job::message::{Blame, Ending, Exclusion, Policy, RoundInfo, Unfit};
 use musterpoint_util::after;
 use nix::sys::signal::Signal;
 
 pub(crate) use self::event::{Action, Event, Fault, JobEnd, Request, WorkerEnd};
-pub(crate) use self::notice::Notice;
+use self::health::Health;
+pub(crate) use self::notice::{Notice, Sequel};
 use self::round::{Conclusion, Round};
-use crate::diagnosis::lead::LeadSettings;
+use crate::diagnosis::evidence::Quiet;
+use crate::diagnosis::lead::{HELLO_TIMEOUT, LeadSettings};
 use crate::diagnosis::verdict::Verdict;
 use crate::message::Hello;
 use crate::placement::Placement;
@@ -53,7 +56,7 @@ pub(crate) struct Settings {
     pub(crate) hello: Hello,
     pub(crate) grace: Option<Duration>,
     pub(crate) stall_after: Duration,
-    pub(crate) hang_after: Option<Duration>,
+    pub(crate) policy: Policy,
     /// How long to wait for the other nodes once this one's workers have succeeded.
     pub(crate) finish_timeout: Duration,
     /// Whether the job may have other nodes.
@@ -72,8 +75,13 @@ pub(crate) struct Supervisor {
     unsettled: Option<Unsettled>,
     /// How the job has ended, once it has.
     end: Option<JobEnd>,
-    /// Whether this node has been in a round.
-    was_member: bool,
+    /// The last round that this node has been in.
+    last_round: Option<RoundInfo>,
+    health: Health,
+    /// Whether the last round has failed, so that this node's health is in question.
+    needs_check: bool,
+    /// Why this node stays out, as the job was last told between rounds.
+    told_unfit: Option<Unfit>,
 }
 
 #[derive(Debug)]
@@ -105,17 +113,28 @@ struct Unsettled {
     /// As this node has seen it, until the coordinator says otherwise.
     ending: Ending,
     is_saved: bool,
-    /// Whether no restart is left, so that the job's outcome is about this round.
+    /// Whether no restart follows, so that the job's outcome is about this round.
     is_last: bool,
 }
 
 impl Supervisor {
-    pub(crate) fn new(settings: Settings) -> Self {
+    pub(crate) fn new(settings: Settings, now: Instant) -> Self {
         let standbys = settings.has_standbys.then_some(Action::StartStandbys);
         let (stopped_by, fault) = (None, None);
         let actions = standbys.into_iter().chain([Action::Join]).collect();
-        let context = Context { settings, stopped_by, is_hurried: false, fault, actions };
-        Self { phase: Phase::Waiting, context, unsettled: None, end: None, was_member: false }
+        let mut context = Context { settings, stopped_by, is_hurried: false, fault, actions };
+        let mut health = Health::default();
+        health.check(&mut context, now);
+        Self {
+            phase: Phase::Waiting,
+            context,
+            unsettled: None,
+            end: None,
+            last_round: None,
+            told_unfit: health.unfit(),
+            health,
+            needs_check: false,
+        }
     }
 
     pub(crate) fn handle_input(&mut self, event: Event, now: Instant) {
@@ -125,12 +144,12 @@ impl Supervisor {
         }
         match (event, &mut self.phase) {
             (Event::Signal(request), _) => self.take_request(request, now),
-            (Event::RoundFormed(info, node), Phase::Waiting) => {
-                self.save_unsettled();
-                (self.unsettled, self.was_member) = (None, true);
-                self.phase =
-                    Phase::InRound(Box::new(Round::new(info, node, &mut self.context, now)));
+            (Event::RoundFormed(info, node), Phase::Waiting) => self.begin_round(info, node, now),
+            (Event::HealthChecked(result), Phase::Waiting | Phase::InRound(_)) => {
+                self.health.take_result(result, &mut self.context, now);
             }
+            (Event::Excluded(why), _) => self.context.say(Notice::Excluded(why)),
+            (Event::Pause(time), _) => self.context.say(Notice::Pause(time)),
             (Event::Settled(ending), _) => self.take_settled(ending),
             (Event::JobOver(end), phase) => {
                 if let Phase::InRound(round) = phase {
@@ -150,16 +169,23 @@ impl Supervisor {
 
     pub(crate) fn next_timeout(&self) -> Option<Instant> {
         match &self.phase {
-            Phase::InRound(round) => round.next_timeout(),
+            Phase::Waiting => self.health.next_timeout(),
+            Phase::InRound(round) => {
+                round.next_timeout().into_iter().chain(self.health.next_timeout()).min()
+            }
             Phase::Leaving(deadline) | Phase::Flushing(deadline, _) => *deadline,
-            Phase::Waiting | Phase::Exited => None,
+            Phase::Exited => None,
         }
     }
 
     pub(crate) fn handle_timeout(&mut self, now: Instant) {
         let is_due = self.next_timeout().is_some_and(|at| now >= at);
         match &mut self.phase {
-            Phase::InRound(round) => round.handle_timeout(&mut self.context, now),
+            Phase::Waiting => self.health.handle_timeout(&mut self.context, now),
+            Phase::InRound(round) => {
+                self.health.handle_timeout(&mut self.context, now);
+                round.handle_timeout(&mut self.context, now);
+            }
             Phase::Leaving(_) if is_due => self.flush(now),
             &mut Phase::Flushing(_, code) if is_due => {
                 self.context.act(Action::AbandonOutput);
@@ -172,6 +198,34 @@ impl Supervisor {
 
     pub(crate) fn poll_output(&mut self) -> Option<Action> {
         self.context.actions.pop_front()
+    }
+
+    fn begin_round(&mut self, info: RoundInfo, node: usize, now: Instant) {
+        self.save_unsettled();
+        self.unsettled = None;
+        let last = self.last_round.replace(info.clone());
+        // A spare may have waited for weeks since its last check.
+        if info.id.number != last.as_ref().map_or(0, |last| last.id.number.saturating_add(1)) {
+            self.health.check(&mut self.context, now);
+        }
+        self.report_exclusions(
+            last.as_ref().map_or(&[], |last| &last.faults.exclusions),
+            &info.faults.exclusions,
+        );
+        self.phase = Phase::InRound(Box::new(Round::new(info, node, now)));
+    }
+
+    fn report_exclusions(&mut self, known: &[Exclusion], new: &[Exclusion]) {
+        let lifted = known.iter().filter(|known| new.iter().all(|new| new.node != known.node));
+        lifted.for_each(|each| self.context.say(Notice::OtherReadmitted(each.process.clone())));
+        let added = new.iter().filter(|new| !known.contains(new));
+        added.for_each(|each| self.context.say(Notice::OtherExcluded(each.clone())));
+    }
+
+    /// Tells the job whether this node wants the next round.
+    fn report_fitness(&mut self) {
+        self.told_unfit = self.health.unfit();
+        self.context.act(self.told_unfit.clone().map_or(Action::Ready, Action::StayOut));
     }
 
     fn take_request(&mut self, request: Request, now: Instant) {
@@ -201,6 +255,7 @@ impl Supervisor {
     /// Moves on from each phase that is complete.
     fn advance(&mut self, now: Instant) {
         if let Phase::InRound(round) = &mut self.phase {
+            round.note_health(self.health.unfit(), &mut self.context, now);
             if let Some(conclusion) = round.advance(&mut self.context, now) {
                 self.conclude_round(conclusion);
             }
@@ -209,8 +264,13 @@ impl Supervisor {
                 && round.is_over(is_leaving)
             {
                 self.context.act(Action::CloseRound);
-                self.context.actions.extend((!is_leaving).then_some(Action::Ready));
                 self.phase = Phase::Waiting;
+                if !is_leaving {
+                    if std::mem::take(&mut self.needs_check) {
+                        self.health.check(&mut self.context, now);
+                    }
+                    self.report_fitness();
+                }
             }
         }
         match self.phase {
@@ -220,6 +280,7 @@ impl Supervisor {
                 // The job's own waits are bounded, so this one is cut short only on request.
                 self.phase = Phase::Leaving(self.context.is_hurried.then(|| now + MIN_WAIT));
             }
+            Phase::Waiting if self.told_unfit != self.health.unfit() => self.report_fitness(),
             _ => {}
         }
     }
@@ -232,11 +293,15 @@ impl Supervisor {
         if !ending.is_failure() {
             return self.context.say(Notice::RoundStops(ending));
         }
-        let is_last = round.restarts >= round.max_restarts;
+        let is_last = round.outcome(&ending).is_some();
+        self.needs_check = !is_last;
         if !is_last && self.end.is_none() {
             let verdict = Verdict::of_ending(&ending, placement.as_deref());
-            let restart = Some((round.restarts + 1, round.max_restarts));
-            self.context.say(Notice::Verdict { verdict: Box::new(verdict), restart });
+            let sequel = match ending.uses_restart() {
+                true => Sequel::Restart(round.restarts + 1, round.max_restarts),
+                false => Sequel::FreeRestart,
+            };
+            self.context.say(Notice::Verdict(Box::new(verdict), sequel));
         }
         self.unsettled =
             Some(Unsettled { placement, ending: ending.clone(), is_saved: false, is_last });
@@ -272,7 +337,7 @@ impl Supervisor {
             }
             (None, Some(JobEnd::Failed(ending))) => self.report_failure(ending),
             (None, Some(JobEnd::Succeeded))
-                if self.was_member || self.context.settings.is_named =>
+                if self.last_round.is_some() || self.context.settings.is_named =>
             {
                 0
             }
@@ -297,7 +362,8 @@ impl Supervisor {
         last.into_iter().for_each(|round| round.ending = ending.clone());
         let (code, verdict) = (verdict.exit_code(), Box::new(verdict));
         self.context.act(Action::WriteErrorFile(verdict.clone()));
-        self.context.say(Notice::Verdict { verdict, restart: None });
+        let sequel = if ending.blame() == Blame::Fatal { Sequel::FatalEnd } else { Sequel::End };
+        self.context.say(Notice::Verdict(verdict, sequel));
         code
     }
 
@@ -343,11 +409,19 @@ impl Context {
         self.grace(SHORT_GRACE).saturating_mul(2).saturating_add(2 * KILL_TIMEOUT)
     }
 
+    /// A node may check its health first.
+    fn hello_timeout(&self) -> Duration {
+        HELLO_TIMEOUT.saturating_add(self.settings.policy.health_timeout.unwrap_or_default())
+    }
+
     fn lead_settings(&self) -> LeadSettings {
-        let Settings { stall_after, hang_after, is_distributed, .. } = self.settings;
+        let Settings { stall_after, ref policy, is_distributed, .. } = self.settings;
         LeadSettings {
             stall_after,
-            hang_after,
+            hang_after: policy
+                .hang_after
+                .map(|time| Quiet { time, has_pattern: policy.progress.is_some() }),
+            hello_timeout: self.hello_timeout(),
             patience: self.patience(),
             names_hosts: is_distributed,
         }

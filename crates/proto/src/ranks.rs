@@ -31,6 +31,11 @@ impl Ranks {
         self.ranges().flatten()
     }
 
+    /// Whether `rank` is one of them.
+    pub fn contains(&self, rank: usize) -> bool {
+        self.ranges().any(|range| range.contains(&rank))
+    }
+
     pub(crate) fn range_count(&self) -> usize {
         self.0.len()
     }

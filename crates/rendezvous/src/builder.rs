@@ -38,8 +38,8 @@ use crate::{Error, Group, Security};
 #[must_use]
 pub struct GroupBuilder {
     name: Arc<str>,
-    /// What its errors call the group.
-    pub(crate) subject: Subject,
+    /// What its errors call the group, if not by its name.
+    pub(crate) subject: Option<Subject>,
     pub(crate) size: usize,
     rank: Option<usize>,
     card: Bytes,
@@ -54,10 +54,9 @@ pub struct GroupBuilder {
 
 impl GroupBuilder {
     pub(crate) fn new(name: &str, size: usize) -> Self {
-        let name = Arc::from(name);
         Self {
-            subject: Subject::Group(Arc::clone(&name)),
-            name,
+            name: name.into(),
+            subject: None,
             size,
             rank: None,
             card: Bytes::new(),
@@ -197,7 +196,8 @@ impl GroupBuilder {
     }
 
     pub(crate) fn context(&self, step: Step) -> Context {
-        Context { subject: self.subject.clone(), step }
+        let by_name = || Subject::Group(Arc::clone(&self.name), (self.rank, self.size));
+        Context { subject: self.subject.clone().unwrap_or_else(by_name), step }
     }
 
     fn validate<T>(&self, store: Result<T, EndpointError>) -> Result<T, Cause> {

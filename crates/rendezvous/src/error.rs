@@ -189,7 +189,8 @@ pub(crate) struct Context {
 pub(crate) enum Subject {
     #[default]
     None,
-    Group(Arc<str>),
+    /// With the rank that this member states, and the size.
+    Group(Arc<str>, #[cfg_attr(not(unix), expect(dead_code))] (Option<usize>, usize)),
     Job(Arc<str>),
     /// The group of a job's round, with that round's number.
     Round(Arc<str>, u64),
@@ -207,7 +208,13 @@ pub(crate) enum Step {
 
 impl Context {
     pub(crate) fn error(&self, cause: impl Into<Cause>) -> Error {
-        Error { context: self.clone(), cause: Arc::new(cause.into()) }
+        let error = Error { context: self.clone(), cause: Arc::new(cause.into()) };
+        // Every failure of a group comes this way, whatever the program then makes of it.
+        #[cfg(unix)]
+        if let Subject::Group(_, place) = self.subject {
+            crate::launcher::report(error.lost_ranks(), place);
+        }
+        error
     }
 }
 
@@ -215,7 +222,7 @@ impl fmt::Display for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.subject {
             Subject::None => return Ok(()),
-            Subject::Group(name) => write!(f, "group {name:?}")?,
+            Subject::Group(name, _) => write!(f, "group {name:?}")?,
             Subject::Job(name) => write!(f, "job {name:?}")?,
             Subject::Name(name) => write!(f, "name {name:?}")?,
             Subject::Round(name, number) => write!(f, "job {name:?}, round {number}")?,

@@ -234,7 +234,7 @@ impl Group {
     ) -> Result<Self, Cause> {
         let assignment = session.take_assignment().ok_or(Cause::OutOfTurn)?;
         span.record("rank", assignment.rank);
-        let is_round = matches!(settings.subject, Subject::Round(..));
+        let is_round = matches!(settings.subject, Some(Subject::Round(..)));
         Ok(Self {
             settings,
             assignment,

@@ -24,6 +24,8 @@ mod etcd;
 mod group;
 mod host;
 mod job;
+#[cfg(unix)]
+mod launcher;
 mod peers;
 mod placement;
 mod registry;

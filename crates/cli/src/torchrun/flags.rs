@@ -11,6 +11,7 @@ use musterpoint_launcher::{ByRank, Signal};
 
 use crate::failure::{self, Failure};
 use crate::options::{duration, number, variable};
+use crate::policy::PolicyOptions;
 use crate::run::{Modules, modules, node_count};
 
 /// torchrun reads no variable for these.
@@ -135,6 +136,8 @@ pub(super) struct Flags {
         trailing_var_arg = true
     )]
     pub(super) script: Vec<OsString>,
+    #[command(flatten)]
+    pub(super) unattended: PolicyOptions,
 }
 
 /// Values that are separated by commas.

@@ -3,22 +3,29 @@
 use std::collections::{HashMap, HashSet};
 use std::io::{BufReader, Read};
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use musterpoint_proto::relay::message::ClientProcess;
+use musterpoint_proto::status::Ranks;
 use nix::sys::signal::{SIGKILL, SIGPIPE, SIGTERM};
 
+use super::cgroup::oom_kills;
 use super::evidence::{Exit, ExitReport, Survey};
+use super::flight_recorder::FlightRecorder;
 use super::symptom::{LastWords, Symptom};
 use crate::process::table::{Worker, Workers};
 use crate::process::tree;
+use crate::text::cut;
 
 /// The end of a worker's stderr is its exit if that is noticed this soon after. It tells the order of
 /// exits, which the reaping of several at once does not.
 const EXIT_AFTER_EOF: Duration = Duration::from_millis(250);
 /// For how many of a node's workers the last lines are sent.
 const QUOTED: usize = 8;
+/// A worker that runs on for this long after its group has failed has dealt with that.
+const LOST_PEERS_HOLD_FOR: Duration = Duration::from_secs(30);
+const MAX_PATH_SHOWN: usize = 400;
 const MAX_ERROR_FILE_LEN: u64 = 1 << 20;
 
 /// `clients` are the processes that the store has seen from this node's `address`.
@@ -42,8 +49,44 @@ pub(crate) fn survey(workers: &Workers, address: IpAddr, clients: &[ClientProces
     }
 }
 
-/// The exception that PyTorch's `@record` has written. This may wait for a disk.
-pub(crate) fn recorded_exception(error_file: &Path) -> Option<String> {
+/// What one worker has left on disk.
+#[derive(Debug, Default)]
+pub(crate) struct Files {
+    exception: Option<String>,
+    dump: Option<String>,
+}
+
+/// Gives a function that reads each worker's, in their order. That may wait for a disk.
+pub(crate) fn read_files(
+    workers: &Workers,
+    recorder: Option<FlightRecorder>,
+) -> impl FnOnce() -> Vec<Files> + use<> {
+    let workers = Vec::from_iter(workers.all.iter().map(|w| (w.rank, w.error_file.clone())));
+    let read = move |(rank, error_file): (usize, PathBuf)| {
+        let dump = recorder.as_ref().and_then(|recorder| recorder.dump_of(rank));
+        let dump = dump.map(|(path, _)| cut(&path.to_string_lossy(), MAX_PATH_SHOWN));
+        Files { exception: recorded_exception(&error_file), dump }
+    };
+    || workers.into_iter().map(read).collect()
+}
+
+/// Its last words, with what its library has said of other ranks.
+pub(crate) fn last_words(worker: &Worker, recorded: Option<String>) -> (LastWords, Option<Ranks>) {
+    let mut words = LastWords::read(&worker.transcript.tail(), recorded);
+    let end = worker.exit.map_or_else(Instant::now, |(_, at)| at);
+    // An exception of another kind shows that it has got past that failure.
+    let is_cause = |(_, at): &&(Ranks, Instant)| {
+        end < *at + LOST_PEERS_HOLD_FOR && (words.exception.is_none() || !words.symptom.is_own())
+    };
+    let missed = worker.lost_peers.as_ref().filter(is_cause).map(|(ranks, _)| ranks.clone());
+    if missed.is_some() {
+        words.symptom = Symptom::LostPeer;
+    }
+    (words, missed)
+}
+
+/// The exception that PyTorch's `@record` has written.
+fn recorded_exception(error_file: &Path) -> Option<String> {
     let file = error_file.is_file().then(|| std::fs::File::open(error_file))?.ok()?;
     let json: serde_json::Value =
         serde_json::from_reader(BufReader::new(file.take(MAX_ERROR_FILE_LEN))).ok()?;
@@ -80,17 +123,18 @@ impl StoreView {
         self.by_rank.iter().filter(|(_, client)| client.left_at.is_some()).map(|(&rank, _)| rank)
     }
 
-    /// Call it once the workers have ended and their output has been read. `recorded` has the
-    /// exceptions from their error files, in their order.
+    /// Call it once the workers have ended and their output has been read.
     pub(crate) fn reports(
         &self,
         workers: &Workers,
-        recorded: Vec<Option<String>>,
+        files: Vec<Files>,
         suspect: Option<usize>,
     ) -> Vec<ExitReport> {
         let clocks = self.clocks.or(workers.running_since.map(|since| (since, Duration::ZERO)));
-        let mut recorded = recorded.into_iter();
-        let report = |worker| self.report(worker, recorded.next().flatten(), clocks);
+        let (mut files, earlier) = (files.into_iter(), workers.earlier_oom_kills);
+        let has_oom_kill = earlier.is_some() && oom_kills() > earlier;
+        let report =
+            |worker| self.report(worker, files.next().unwrap_or_default(), has_oom_kill, clocks);
         let mut all: Vec<_> = workers.all.iter().map(report).collect();
         all.sort_by_key(|r| (Some(r.rank) != suspect, r.left_at.is_none(), r.symptom, r.left_at));
         all.iter_mut().skip(QUOTED).for_each(|report| report.stderr.clear());
@@ -100,7 +144,8 @@ impl StoreView {
     fn report(
         &self,
         worker: &Worker,
-        recorded: Option<String>,
+        Files { exception, dump }: Files,
+        has_oom_kill: bool,
         clocks: Option<(Instant, Duration)>,
     ) -> ExitReport {
         let is_own = |exit: &Exit| match exit.signal() {
@@ -122,7 +167,9 @@ impl StoreView {
                 .saturating_sub(here.saturating_duration_since(at))
         });
         let client = self.by_rank.get(&worker.rank);
-        let words = LastWords::read(&worker.transcript.tail(), recorded);
+        let (words, missed) = last_words(worker, exception);
+        // A shell between the launcher and the script passes SIGKILL on as a code.
+        let is_killed = exit.is_some_and(|(exit, _)| exit.shell_code() == 128 + SIGKILL as u8);
         let is_sigpipe = exit.is_some_and(|(exit, _)| exit.signal() == Some(SIGPIPE as i32));
         ExitReport {
             rank: worker.rank,
@@ -131,14 +178,18 @@ impl StoreView {
             left_at: client.and_then(|client| client.left_at).or(ended_at),
             has_come: client.is_some(),
             has_returned: client.is_some_and(|client| client.has_returned),
-            symptom: words.symptom.max(if is_sigpipe {
-                Symptom::LostConnection
-            } else {
-                Symptom::Own
-            }),
+            symptom: match words.symptom {
+                symptom if is_sigpipe => symptom.max(Symptom::LostConnection),
+                Symptom::Own if is_killed && has_oom_kill => Symptom::Memory,
+                symptom => symptom,
+            },
             exception: words.exception,
             accusation: words.accusation,
             stderr: words.lines,
+            missed,
+            expired_timer: worker.expired_timer.clone(),
+            has_oom_kill,
+            dump,
         }
     }
 }

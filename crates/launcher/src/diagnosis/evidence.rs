@@ -43,6 +43,29 @@ pub(crate) struct ExitReport {
     pub(crate) exception: Option<String>,
     pub(crate) accusation: Option<Accusation>,
     pub(crate) stderr: Vec<String>,
+    /// The ranks that our library has said it failed for.
+    pub(crate) missed: Option<Ranks>,
+    /// The name of its own timer for which its launcher has signalled it.
+    pub(crate) expired_timer: Option<String>,
+    /// Whether the kernel has killed a process of its launcher's cgroup for memory, during the round.
+    pub(crate) has_oom_kill: bool,
+    /// Where NCCL's flight recorder has written its dump.
+    pub(crate) dump: Option<String>,
+}
+
+/// For how long no rank has shown progress.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Quiet {
+    pub(crate) time: Duration,
+    /// Whether only certain lines count.
+    pub(crate) has_pattern: bool,
+}
+
+impl fmt::Display for Quiet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let what = if self.has_pattern { "a line that matches --progress" } else { "anything" };
+        write!(f, "no rank has printed {what} for {}", humantime::format_duration(self.time))
+    }
 }
 
 /// A process's wait status.

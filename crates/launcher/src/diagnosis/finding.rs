@@ -32,6 +32,10 @@ pub(super) enum Cause {
     ExitedEarly,
     LeftAndStayed,
     PrintedException,
+    /// Our library, on every rank that has failed, names it as the one that was missing.
+    Missed,
+    /// It has set a timer with this name.
+    TimerExpired(String),
     NeverConnected(Option<Location>),
     Hangs(Location),
     JobHangs,
@@ -48,6 +52,7 @@ pub(super) enum Doubt {
     LeftBefore(usize),
     LeftToo(Ranks),
     AnotherMayHang,
+    MayHaveWaited,
     HangsButComplained(usize),
     SameMoment(Ranks),
     MayHaveHandled,
@@ -103,6 +108,8 @@ impl fmt::Display for Cause {
                  within the grace"
             ),
             Self::PrintedException => write!(f, "had printed an exception, and was still running"),
+            Self::Missed => write!(f, "did not come while the others of its group waited for it"),
+            Self::TimerExpired(scope) => write!(f, "was ended by its timer \"{scope}\""),
             Self::NeverConnected(None) => write!(f, "never connected to the store"),
             Self::NeverConnected(Some(at)) => write!(f, "never connected to the store, and {at}"),
             Self::Hangs(at) => at.fmt(f),
@@ -134,6 +141,7 @@ impl fmt::Display for Doubt {
                 "it has lost a connection or waited in vain, and no other rank had failed or left; \
                  one may hang, which --hang-after finds"
             ),
+            Self::MayHaveWaited => write!(f, "it may have been waiting for another rank"),
             Self::HangsButComplained(rank) => {
                 write!(f, "rank {rank} hangs, but has complained of a peer")
             }

@@ -17,7 +17,12 @@ const TIE: Duration = Duration::from_millis(10);
 pub(super) fn judge(workers: &[ExitReport]) -> Option<Finding> {
     let failed: Vec<_> = workers.iter().filter(|worker| worker.has_failed()).collect();
     let first = *failed.first()?;
-    if let Some(finding) = accused(first, workers).or_else(|| alike(first, workers)) {
+    if let Some(scope) = first.expired_timer.clone() {
+        let doubt = (workers.len() > 1).then_some(Doubt::MayHaveWaited);
+        return Some(Finding::of(first.rank, Cause::TimerExpired(scope), doubt));
+    }
+    let named = accused(first, workers).or_else(|| missed(&failed, workers));
+    if let Some(finding) = named.or_else(|| alike(first, workers)) {
         return Some(finding);
     }
     let with =
@@ -72,6 +77,24 @@ fn accused(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
     let agreeing = workers.iter().filter(|w| w.rank <= rank && w.accusation == first.accusation);
     let doubt = (agreeing.count() <= rank).then_some(Doubt::MayBeInSubgroup);
     workers.iter().any(|w| w.rank == rank).then(|| Finding::of(rank, Cause::Accused(error), doubt))
+}
+
+/// The rank that every failure so far is put down to by our own library.
+fn missed(failed: &[&ExitReport], workers: &[ExitReport]) -> Option<Finding> {
+    let ranks = failed[0]
+        .missed
+        .as_ref()
+        .filter(|_| failed.iter().all(|w| w.missed == failed[0].missed))?;
+    let mut absent = workers.iter().filter(|worker| ranks.contains(worker.rank));
+    let culprit = absent.next()?;
+    let others = some_of(absent.map(|worker| worker.rank)).map(Doubt::MissingToo);
+    // It may have been held up by a third rank, in some other library.
+    let doubt = others.or((!culprit.symptom.is_own()).then_some(Doubt::MayHaveWaited));
+    Some(match culprit {
+        _ if culprit.has_failed() => return None,
+        ExitReport { left_at: Some(_), .. } => quit(culprit, doubt),
+        _ => Finding::of(culprit.rank, Cause::Missed, doubt),
+    })
 }
 
 /// Most ranks have raised what the first has, apart from its numbers. Some may have been stopped since.
@@ -165,7 +188,8 @@ mod tests {
 
     /// A word for each rank: its exit code or `-` if it was stopped, when it left in milliseconds,
     /// and a letter for a lost peer, a lost connection, an exception, one of the hardware, one that
-    /// is not recognised, one that accuses rank 1, or never having come.
+    /// is not recognised, one that accuses rank 1, a library that has missed rank 1, a
+    /// timer that has expired, or never having come.
     fn workers(ranks: &str) -> Vec<ExitReport> {
         let worker = |(rank, word): (usize, &str)| {
             let [code, left, mark] = word.splitn(3, '/').collect::<Vec<_>>().try_into().unwrap();
@@ -175,7 +199,7 @@ mod tests {
                 left_at: left.parse().ok().map(Duration::from_millis),
                 has_come: mark != "n",
                 symptom: match mark {
-                    "p" => Symptom::LostPeer,
+                    "p" | "m" => Symptom::LostPeer,
                     "c" => Symptom::LostConnection,
                     "u" => Symptom::Unrecognised,
                     "h" => Symptom::Hardware,
@@ -183,6 +207,8 @@ mod tests {
                 },
                 exception: ["e", "h"].contains(&mark).then(|| format!("boom {rank}")),
                 accusation: (mark == "a").then(|| (1, "no space".into())),
+                missed: (mark == "m").then(|| [1].into_iter().collect()),
+                expired_timer: (mark == "t").then(String::new),
                 ..ExitReport::default()
             }
         };
@@ -210,6 +236,8 @@ mod tests {
             ("1/50/p 1/5/c", 1),
             ("1/50/u 1/5/e", 1),
             ("1/5/a 1/50/a -//", 1),
+            ("1/5/m -//n 1/6/m", 1),
+            ("1/5/m 0/9/ 0/1/", 1),
         ] {
             assert_eq!(judged(ranks), (culprit, true), "{ranks}");
         }
@@ -233,6 +261,8 @@ mod tests {
             ("1/50/p -//n -//", 1),
             ("-// 1/50/p -//", 1),
             ("-// 1/50/c", 1),
+            ("1/5/m -//p -//", 1),
+            ("-// 137/5/t 1/50/p", 1),
         ] {
             assert_eq!(judged(ranks), (culprit, false), "{ranks}");
         }

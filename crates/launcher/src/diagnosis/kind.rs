@@ -21,7 +21,14 @@ pub(super) enum Kind {
 /// `culprit` is how the finding's rank has ended, or the first of those that have failed alike.
 pub(super) fn kind_of(finding: &Finding, culprit: Option<&ExitReport>) -> Kind {
     match (&finding.cause, culprit.map(|worker| worker.symptom)) {
-        (Cause::Hangs(_) | Cause::JobHangs | Cause::NeverConnected(_), _) => Kind::Hang,
+        (
+            Cause::Hangs(_)
+            | Cause::JobHangs
+            | Cause::NeverConnected(_)
+            | Cause::Missed
+            | Cause::TimerExpired(_),
+            _,
+        ) => Kind::Hang,
         (Cause::NodeLost(..), _) => Kind::Node,
         (Cause::Unknown | Cause::RoundEnded(_), _) => Kind::Unknown,
         (Cause::Accused(_) | Cause::ExitedEarly | Cause::LeftAndStayed, _) => Kind::Rank,
@@ -40,6 +47,9 @@ pub(super) fn evidence_for(
     culprit: Option<&ExitReport>,
 ) -> Option<&'static str> {
     Some(match (&finding.cause, culprit.map(|worker| worker.symptom)) {
+        (Cause::Failed(_), Some(Symptom::Memory)) if culprit.is_some_and(|w| w.has_oom_kill) => {
+            "the order in which ranks ended, and the cgroup's count of OOM kills"
+        }
         (Cause::Failed(_), Some(symptom)) if symptom.is_own() => {
             "the order in which ranks ended, and no word of a lost peer from it"
         }
@@ -51,6 +61,8 @@ pub(super) fn evidence_for(
         (Cause::ExitedEarly | Cause::LeftAndStayed, _) => {
             "it had left before another missed a peer"
         }
+        (Cause::Missed, _) => "what the group has reported on the other ranks",
+        (Cause::TimerExpired(_), _) => "the first timer to expire",
         (Cause::PrintedException, _) => "its stderr",
         (Cause::NeverConnected(_), _) => "the processes that the store has seen",
         (Cause::Hangs(_) | Cause::JobHangs, _) => "the ranks' stacks",

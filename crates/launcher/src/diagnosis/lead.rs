@@ -12,7 +12,8 @@ use musterpoint_proto::wire::MAX_TEXT_LEN;
 use musterpoint_util::after;
 
 use self::watch::Watch;
-use super::evidence::ExitReport;
+use super::evidence::{ExitReport, Quiet};
+use super::flight_recorder::DUMP_TIMEOUT;
 use super::verdict::{Hang, Verdict};
 use crate::message::{FromNode, Hello, ToNodes, Trouble};
 use crate::placement::{Layout, NodeRun};
@@ -23,7 +24,9 @@ pub(crate) const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct LeadSettings {
     pub(crate) stall_after: Duration,
-    pub(crate) hang_after: Option<Duration>,
+    pub(crate) hang_after: Option<Quiet>,
+    /// How long a node may take to say hello.
+    pub(crate) hello_timeout: Duration,
     /// How long a node may take to stop its workers.
     pub(crate) patience: Duration,
     /// Whether the job may have other hosts.
@@ -56,6 +59,8 @@ struct RoundState {
     /// The nodes whose workers have all succeeded, and the first on which one has failed.
     finished: BTreeSet<usize>,
     failed: Option<usize>,
+    /// Whether that was for a collective's timeout.
+    has_timed_out: bool,
     actions: VecDeque<LeadAction>,
 }
 
@@ -87,9 +92,13 @@ impl Lead {
             status: WorkerStatus { round: number, ..WorkerStatus::default() },
             finished: BTreeSet::new(),
             failed: None,
+            has_timed_out: false,
             actions: [LeadAction::Broadcast(ToNodes::AskHello)].into(),
         };
-        let stage = Stage::Greeting { hellos: BTreeMap::new(), deadline: now + HELLO_TIMEOUT };
+        let stage = Stage::Greeting {
+            hellos: BTreeMap::new(),
+            deadline: after(now, settings.hello_timeout),
+        };
         Self { stage, round }
     }
 
@@ -103,7 +112,10 @@ impl Lead {
                 hellos.insert(node, hello);
             }
             (FromNode::Finished, _) => _ = round.finished.insert(node),
-            (FromNode::Failed, _) => _ = round.failed.get_or_insert(node),
+            (FromNode::Failed { has_timed_out }, _) => {
+                round.failed.get_or_insert(node);
+                round.has_timed_out |= has_timed_out;
+            }
             (FromNode::Survey(survey), Stage::Watching(watch)) => watch.take_survey(node, survey),
             (FromNode::Stacks { sample, .. }, Stage::Watching(watch)) => {
                 watch.take_sample(node, sample);
@@ -187,9 +199,10 @@ impl RoundState {
 
     fn inquire(&mut self, hang: Option<Hang>, now: Instant) -> Stage {
         let suspect = hang.as_ref().and_then(|(finding, _)| finding.rank);
-        self.broadcast(ToNodes::AskReports { suspect });
+        self.broadcast(ToNodes::AskReports { suspect, awaits_dumps: self.has_timed_out });
         let (reports, answered) = Default::default();
-        let deadline = after(now, self.settings.patience);
+        let for_dumps = if self.has_timed_out { DUMP_TIMEOUT } else { Duration::ZERO };
+        let deadline = after(now, self.settings.patience.saturating_add(for_dumps));
         Stage::Inquiring(Box::new(Inquiry { hang, reports, answered, deadline }))
     }
 

@@ -6,6 +6,8 @@ use super::symptom::Symptom::{
     self, Hardware, LostConnection, LostPeer, Memory, Own, Unrecognised,
 };
 
+pub(super) const COLLECTIVE_TIMEOUT: &str = "caught collective operation timeout";
+
 /// Each of these carries collectives, so what it reports may be about any rank.
 const LIBRARIES: &[&str] = &[
     "gloo",
@@ -54,7 +56,7 @@ const PATTERNS: &[Pattern] = &[
         ("driver version is insufficient", "NCCL error: Cuda failure 'CUDA driver version is insufficient for CUDA runtime version'"),
     ] },
     Pattern { meaning: LostPeer, from: &[], texts: &[
-        ("caught collective operation timeout", "what():  [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)"),
+        (COLLECTIVE_TIMEOUT, "what():  [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)"),
         ("Work timed out during finalize", "RuntimeError: Work timed out during finalize"),
         ("musterpoint.MemberLost", "musterpoint.MemberLost: group \"a\", in barrier: rank 1 (host b, pid 7) gave up: no data"),
     ] },

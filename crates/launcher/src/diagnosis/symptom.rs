@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::patterns::meaning_of;
+use super::patterns::{COLLECTIVE_TIMEOUT, meaning_of};
 use crate::text::cut;
 
 const TRACEBACK: &str = "Traceback (most recent call last):";
@@ -52,6 +52,11 @@ impl Symptom {
 }
 
 impl LastWords {
+    /// Whether NCCL has timed out, which makes every rank's flight recorder write a dump.
+    pub(crate) fn is_collective_timeout(&self) -> bool {
+        self.exception.iter().chain(&self.lines).any(|line| line.contains(COLLECTIVE_TIMEOUT))
+    }
+
     /// `recorded` is the exception in the worker's error file.
     pub(crate) fn read(stderr: &str, recorded: Option<String>) -> Self {
         // Of a progress bar, only the last state is on the screen.

@@ -96,6 +96,10 @@ impl Liar {
             "symptom": self.pick(["Own", "Hardware", "Unrecognised", "LostConnection", "LostPeer"]),
             "accusation": self.pick([None, None, Some((accused, text))]),
             "exception": self.pick([None, Some(text)]),
+            "missed": self.0.bool().then(|| self.ranks()),
+            "expired_timer": self.pick([None, None, None, Some(text)]),
+            "has_oom_kill": self.0.bool(),
+            "dump": self.pick([None, Some(text)]),
             "stderr": self.list(|liar| liar.text().into()),
         })
     }
@@ -106,13 +110,14 @@ fn inquire(mut liar: Liar) -> Verdict {
     let (mut now, hangs) = (Instant::now(), liar.0.bool());
     let settings = LeadSettings {
         stall_after: PATIENCE,
-        hang_after: hangs.then_some(Duration::ZERO),
+        hang_after: hangs.then(Default::default),
+        hello_timeout: PATIENCE,
         patience: PATIENCE,
         names_hosts: true,
     };
     let mut lead = Lead::new(settings, 0, NODES, now);
     if !hangs {
-        lead.handle_input(1, FromNode::Failed, now);
+        lead.handle_input(1, FromNode::Failed { has_timed_out: liar.0.bool() }, now);
     }
     loop {
         match lead.poll_output() {

@@ -1,17 +1,17 @@
 //! The report on a round that has failed, which every launcher of the job prints.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
-use humantime::format_duration;
-use musterpoint_proto::job::message::{Ending, MAX_DATA_LEN, MAX_REASON_LEN};
+use musterpoint_proto::job::message::{Blame, Ending, MAX_DATA_LEN, MAX_REASON_LEN};
 use musterpoint_proto::status::Ranks;
 use musterpoint_proto::wire::{Process, decode, encode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::evidence::{Exit, ExitReport};
+use super::evidence::{Exit, ExitReport, Quiet};
 use super::finding::{Cause, Doubt, EndingText, Finding, some_of};
 use super::judge::{judge, review_hang};
 use super::kind::{evidence_for, kind_of};
@@ -22,12 +22,19 @@ pub(super) const STALE_KEYS: &str = "called init_process_group again after destr
     The store still has the first call's keys, so a rank can dial a peer's old address. Give each call \
     keys of its own, with store=PrefixStore(a new name, TCPStore(MASTER_ADDR, MASTER_PORT))";
 
+const OOM_KILL: &str = "the kernel's OOM killer has ended a process in its cgroup during this round: \
+    the host, or the job's limit, has run out of memory";
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Verdict {
-    finding: Finding,
+    pub(super) finding: Finding,
     /// The host of the finding's rank, and how that rank has ended, or the first that has failed alike.
     host: Option<String>,
-    culprit: Option<ExitReport>,
+    pub(super) culprit: Option<ExitReport>,
+    /// Those with which ranks have exited for no fault of a peer.
+    pub(super) own_exit_codes: BTreeSet<u8>,
+    /// The ranks whose flight recorder has written a dump, and where the first has.
+    dumps: Option<(Ranks, String)>,
     /// The ranks that may have read keys which they had left behind.
     stale_readers: Option<Ranks>,
     failed_afterwards: Ranks,
@@ -39,12 +46,12 @@ pub(crate) struct Verdict {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 enum Summary {
     Failure { rank: usize, pid: u32, exit: Exit, host: Option<String> },
-    Quiet(Duration),
+    Quiet(Quiet),
     Cause,
 }
 
 /// What the stacks of a job suggest that has been quiet for this long.
-pub(super) type Hang = (Finding, Duration);
+pub(super) type Hang = (Finding, Quiet);
 
 impl Verdict {
     /// `host_of` gives a rank's host, and `names_hosts` whether the summary is to have it.
@@ -78,7 +85,12 @@ impl Verdict {
         };
         let is_about_peers = culprit.is_none_or(|c| !c.has_failed() || !c.symptom.is_own());
         let returned = workers.iter().filter(|worker| worker.has_returned && is_about_peers);
+        let own = workers.iter().filter(|worker| worker.symptom.is_own());
+        let dumped = workers.iter().filter(|worker| worker.dump.is_some());
+        let first_dump = dumped.clone().min_by_key(|w| w.rank).and_then(|w| w.dump.clone());
         Self {
+            own_exit_codes: own.filter_map(|w| w.exit?.code()?.try_into().ok()).collect(),
+            dumps: some_of(dumped.map(|worker| worker.rank)).zip(first_dump),
             host: finding.rank.and_then(&host_of),
             culprit: culprit.cloned(),
             stale_readers: some_of(returned.map(|worker| worker.rank)),
@@ -105,16 +117,32 @@ impl Verdict {
             Some(ranks) => Finding::of(ranks.start, Cause::NodeLost(ranks, ending.clone()), doubt),
             None => Finding { rank: None, cause: Cause::RoundEnded(ending.clone()), doubt },
         };
-        let (failed_afterwards, stopped) = Default::default();
+        let (failed_afterwards, stopped, own_exit_codes, dumps) = Default::default();
         let (culprit, stale_readers, summary) = (None, None, Summary::Cause);
-        Self { finding, host, culprit, stale_readers, failed_afterwards, stopped, summary }
+        Self {
+            finding,
+            host,
+            culprit,
+            own_exit_codes,
+            dumps,
+            stale_readers,
+            failed_afterwards,
+            stopped,
+            summary,
+        }
     }
 
     /// The ending with which the node with `rank` passes this on. The coordinator shows its text.
-    pub(crate) fn to_ending(&self, rank: usize, process: Process) -> Ending {
+    pub(crate) fn to_ending(&self, rank: usize, process: Process, blame: Blame) -> Ending {
         let data = Some(encode(self)).filter(|data| data.len() <= MAX_DATA_LEN);
         let reason = cut(&self.to_string(), MAX_REASON_LEN);
-        Ending::Failed { rank, process, reason, data: data.map_or(Bytes::new(), Bytes::from) }
+        Ending::Failed {
+            rank,
+            process,
+            reason,
+            data: data.map_or(Bytes::new(), Bytes::from),
+            blame,
+        }
     }
 
     /// Names the nodes whose workers the verdict knows nothing of.
@@ -130,6 +158,11 @@ impl Verdict {
 
     pub(crate) fn is_certain(&self) -> bool {
         self.finding.doubt.is_none()
+    }
+
+    /// How long the fault had lasted before it could be noticed.
+    pub(super) fn quiet_time(&self) -> Duration {
+        if let Summary::Quiet(quiet) = self.summary { quiet.time } else { Duration::ZERO }
     }
 
     pub(super) fn failed(&self) -> Ranks {
@@ -151,7 +184,7 @@ impl Verdict {
                 let host = host.as_ref().map_or(String::new(), |host| format!(" on host {host}"));
                 format!("rank {rank} (pid {pid}) {exit}{host}")
             }
-            (Summary::Quiet(time), _) => quiet_text(*time),
+            (Summary::Quiet(time), _) => time.to_string(),
             (Summary::Cause, Cause::NodeLost(_, ending)) => EndingText(ending).to_string(),
             (Summary::Cause, cause) => cause.to_string(),
         }
@@ -175,6 +208,7 @@ impl Verdict {
             "certain": self.is_certain(),
             "doubt": self.finding.doubt.as_ref().map(Doubt::to_string),
             "hint": self.hint(),
+            "flight_recorder": self.dumps.as_ref().map(|(ranks, first)| json!({ "ranks": ranks, "first": first })),
             "failed_afterwards": self.failed_afterwards,
             "stopped": self.stopped,
             "summary": self.summary(),
@@ -208,12 +242,19 @@ impl Verdict {
     }
 
     fn hint(&self) -> Option<String> {
-        self.stale_readers.as_ref().map(|ranks| format!("{} {STALE_KEYS}", ranks_text(ranks)))
+        let is_oom = self.culprit.as_ref().is_some_and(|w| w.has_oom_kill && w.has_failed());
+        let stale =
+            self.stale_readers.as_ref().map(|ranks| format!("{} {STALE_KEYS}", ranks_text(ranks)));
+        is_oom.then(|| OOM_KILL.into()).or(stale)
     }
-}
 
-pub(crate) fn quiet_text(time: Duration) -> String {
-    format!("no rank has printed anything for {}", format_duration(time))
+    fn dumps(&self) -> Option<String> {
+        let (ranks, first) = self.dumps.as_ref()?;
+        Some(format!(
+            "NCCL's flight recorder has written dumps of {}, each on its own host, as in {first}",
+            ranks_text(ranks)
+        ))
+    }
 }
 
 impl fmt::Display for Verdict {
@@ -227,7 +268,11 @@ impl fmt::Display for Verdict {
         }
         let doubt =
             self.finding.doubt.as_ref().map(|doubt| format!("this is not certain: {doubt}"));
-        for text in [self.exception(), doubt.as_deref(), self.hint().as_deref()].iter().flatten() {
+        for text in
+            [self.exception(), doubt.as_deref(), self.hint().as_deref(), self.dumps().as_deref()]
+                .iter()
+                .flatten()
+        {
             write!(f, "\n  {}", printable(text))?;
         }
         for (ranks, what) in [

@@ -8,7 +8,6 @@ use std::process::Command;
 use std::{fs, io};
 
 use musterpoint_socket::host_name;
-use serde_json::Value;
 
 use super::{Display, Route, Stream, latest};
 use crate::placement::Placement;
@@ -76,6 +75,8 @@ enum LogStyle {
     Torchrun {
         flags: Box<TorchrunLogs>,
         role: String,
+        /// Whether the launcher has to see what the workers print on stdout.
+        reads_stdout: bool,
     },
 }
 
@@ -93,7 +94,9 @@ impl Logs {
                 if base != Path::new("/dev/null") {
                     flags.dir = Some(make_dir(&base.join(unique(&launch.name)))?);
                 }
-                LogStyle::Torchrun { flags, role: launch.role.clone() }
+                let reads_stdout =
+                    launch.policy.hang_after.is_some() || launch.policy.grow_after().is_some();
+                LogStyle::Torchrun { flags, role: launch.role.clone(), reads_stdout }
             }
         };
         Ok(Self { style, temporary: None, is_latest: false })
@@ -112,13 +115,14 @@ impl Logs {
             }
             LogStyle::Torchrun { .. } => None,
         };
-        let (private, verdict) = (self.temporary.clone(), self.verdict_file(own));
+        let (private, reports) =
+            (self.temporary.clone(), [self.verdict_file(own), self.stacks_file(own)]);
         let folders: Vec<_> =
             (0..own.ranks().len()).filter_map(|i| self.worker_dir(own, i)).collect();
         move || {
             _ = private.map(make_private);
             // Under torchrun's names, a round that has used no restart shares the last one's folder.
-            _ = verdict.map(fs::remove_file);
+            reports.into_iter().flatten().for_each(|file| _ = fs::remove_file(file));
             for folder in folders {
                 _ = fs::create_dir_all(&folder);
                 _ = fs::remove_file(folder.join(ERROR_FILE));
@@ -172,7 +176,7 @@ impl Logs {
                 let input = if is_attached { Input::Attached } else { Input::Nothing };
                 Streams { input, stdout, stderr }
             }
-            LogStyle::Torchrun { flags, role } => {
+            LogStyle::Torchrun { flags, role, reads_stdout } => {
                 let values = [
                     ("role_name", role.clone()),
                     ("rank", rank_text),
@@ -181,7 +185,7 @@ impl Logs {
                 ];
                 let prefix = template::fill(&flags.prefix, &values);
                 let [stdout, stderr] = [Stream::Stdout, Stream::Stderr]
-                    .map(|stream| flags.route(stream, local_rank, dir, &prefix));
+                    .map(|stream| flags.route((stream, *reads_stdout), local_rank, dir, &prefix));
                 Streams { input: Input::Shared, stdout, stderr }
             }
         }
@@ -190,6 +194,11 @@ impl Logs {
     /// Where the report on a round goes, if it has logs.
     pub(crate) fn verdict_file(&self, own: &Placement) -> Option<PathBuf> {
         Some(self.round_dir(own)?.join("root_cause.json"))
+    }
+
+    /// The same for the stacks of a hang.
+    pub(crate) fn stacks_file(&self, own: &Placement) -> Option<PathBuf> {
+        Some(self.round_dir(own)?.join("stacks.txt"))
     }
 
     /// What is to be done on disk once a round has ended, if anything.
@@ -220,31 +229,39 @@ impl Logs {
 
 /// Writes a file that the nodes which share its folder write too, so that no reader sees half of one.
 /// Unless it `replaces` one that is there, that stays.
-pub(crate) fn save(path: &Path, json: &Value, replaces: bool) -> io::Result<()> {
+pub(crate) fn save(path: &Path, text: &str, replaces: bool) -> io::Result<()> {
     if !replaces && path.exists() {
         return Ok(());
     }
     let draft = path.with_file_name(unique(".draft"));
-    write(&draft, json)?;
+    write(&draft, text)?;
     fs::rename(draft, path).map_err(|error| naming(path, error))
 }
 
-pub(crate) fn write(path: &Path, json: &Value) -> io::Result<()> {
+pub(crate) fn write(path: &Path, text: &str) -> io::Result<()> {
     let made = path.parent().map_or(Ok(()), fs::create_dir_all);
-    made.and_then(|()| fs::write(path, format!("{json:#}\n"))).map_err(|error| naming(path, error))
+    made.and_then(|()| fs::write(path, format!("{text}\n"))).map_err(|error| naming(path, error))
 }
 
 impl TorchrunLogs {
     /// `dir` is the worker's folder.
-    fn route(&self, stream: Stream, local_rank: usize, dir: Option<&Path>, prefix: &str) -> Route {
+    fn route(
+        &self,
+        (stream, reads_stdout): (Stream, bool),
+        local_rank: usize,
+        dir: Option<&Path>,
+        prefix: &str,
+    ) -> Route {
         let is_shown = self.shown_ranks.is_empty() || self.shown_ranks.contains(&local_rank);
         let is_teed = self.tee.includes(local_rank, stream);
         let is_saved = is_teed || self.redirects.includes(local_rank, stream);
         let file = dir.filter(|_| is_saved).map(|dir| log_file(dir, "", stream));
+        // The report on a failure quotes stderr.
+        let is_read = reads_stdout || stream == Stream::Stderr;
         let console = match file {
+            None if !is_shown && !is_read => Display::Discarded,
             _ if !is_shown => Display::Hidden,
-            // The report on a failure quotes it.
-            None if stream == Stream::Stderr => Display::Prefixed(String::new()),
+            None if is_read => Display::Prefixed(String::new()),
             None => Display::Direct,
             Some(_) if is_teed => Display::Prefixed(prefix.into()),
             Some(_) => Display::Hidden,
@@ -278,12 +295,12 @@ fn make_dir(dir: &Path) -> io::Result<PathBuf> {
         .map_err(|error| naming(dir, error))
 }
 
-fn temporary(name: &str) -> PathBuf {
+pub(crate) fn temporary(name: &str) -> PathBuf {
     std::env::temp_dir().join(unique(name))
 }
 
 /// Other users could otherwise read the workers' output and exceptions there.
-fn make_private(dir: PathBuf) -> io::Result<PathBuf> {
+pub(crate) fn make_private(dir: PathBuf) -> io::Result<PathBuf> {
     let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir);
     made.map_err(|error| naming(&dir, error))?;
     Ok(dir)

@@ -11,6 +11,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::{Semaphore, watch};
 
+use super::patterns::Scanner;
 use super::writer::Writers;
 use super::{Chunk, Route, Transcript};
 
@@ -27,6 +28,7 @@ pub(super) struct Reader {
     pub(super) pipe: pipe::Receiver,
     pub(super) route: Arc<Route>,
     pub(super) transcript: Arc<Transcript>,
+    pub(super) scanner: Scanner,
     pub(super) writers: Arc<Writers>,
     /// A permit for each chunk that may be unwritten.
     pub(super) room: Arc<Semaphore>,
@@ -67,6 +69,9 @@ impl Reader {
             };
             if read.is_some() {
                 self.transcript.note(self.route.stream, &pending[start..]);
+            }
+            if read > Some(0) && self.scanner.scan(&pending[start..]) {
+                self.transcript.note_progress();
             }
             let end = match pending[start..].iter().rposition(|&byte| byte == b'\n') {
                 _ if read == Some(0) => return,

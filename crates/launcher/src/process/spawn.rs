@@ -14,6 +14,7 @@ use std::{io, thread};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
+use nix::sys::signal::{SIGCHLD, kill};
 use nix::unistd::{Pid, getpid, getppid, setpgid, setsid};
 use tokio::sync::oneshot;
 
@@ -78,6 +79,20 @@ impl Spawner {
     ) -> impl Future<Output = io::Result<Pid>> + use<> {
         let (file_limit, watchdog) = (self.file_limit, self.watchdog.clone());
         self.run(move || spawn(command, (input, not_after, inherited), file_limit, watchdog))
+    }
+
+    /// The same for one that is no part of a round. `note` has it before anyone may reap it.
+    pub(super) fn spawn_helper<F: FnOnce(Pid) + Send + 'static>(
+        &self,
+        command: Command,
+        note: F,
+    ) -> impl Future<Output = io::Result<Pid>> + use<F> {
+        let (file_limit, watchdog) = (self.file_limit, self.watchdog.clone());
+        let how = (Input::Nothing, None, None);
+        let spawning =
+            self.run(move || spawn(command, how, file_limit, watchdog).inspect(|&pid| note(pid)));
+        // Its own SIGCHLD may have come while it could not be reaped.
+        async { spawning.await.inspect(|_| _ = kill(getpid(), SIGCHLD)) }
     }
 
     pub(crate) fn run<T: Send + 'static, F: FnOnce() -> io::Result<T> + Send + 'static>(

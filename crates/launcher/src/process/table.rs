@@ -7,9 +7,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use musterpoint_proto::relay::message::LostPeers;
+use musterpoint_proto::status::Ranks;
 use musterpoint_util::lock;
 use nix::unistd::{Pid, getpgid};
 
+use crate::diagnosis::cgroup::oom_kills;
 use crate::diagnosis::evidence::Exit;
 use crate::output::Transcript;
 
@@ -25,6 +28,8 @@ pub(crate) struct Workers {
     by_pid: HashMap<Pid, usize>,
     /// Since when the workers have been able to run.
     pub(crate) running_since: Option<Instant>,
+    /// How many processes the kernel had killed for lack of memory before the round.
+    pub(crate) earlier_oom_kills: Option<u64>,
 }
 
 pub(crate) struct Worker {
@@ -37,6 +42,10 @@ pub(crate) struct Worker {
     /// Whether the launcher has told it to stop, and whether it has killed it.
     pub(crate) is_stopped: bool,
     pub(crate) is_killed: bool,
+    /// The name of its own timer for which the launcher has signalled it.
+    pub(crate) expired_timer: Option<String>,
+    /// What its library has said last of other ranks, and when.
+    pub(crate) lost_peers: Option<(Ranks, Instant)>,
 }
 
 impl WorkerTable {
@@ -45,7 +54,9 @@ impl WorkerTable {
     }
 
     pub(crate) fn reset(&self, place: Option<(u64, usize)>) {
-        *self.lock() = Workers { place, running_since: Some(Instant::now()), ..Workers::default() };
+        let (running_since, earlier_oom_kills) =
+            (Some(Instant::now()), place.and_then(|_| oom_kills()));
+        *self.lock() = Workers { place, running_since, earlier_oom_kills, ..Workers::default() };
     }
 }
 
@@ -59,7 +70,30 @@ impl Workers {
     ) {
         self.by_pid.insert(pid, self.all.len());
         let (exit, is_stopped, is_killed) = (None, false, false);
-        self.all.push(Worker { rank, pid, transcript, error_file, exit, is_stopped, is_killed });
+        let (expired_timer, lost_peers) = (None, None);
+        self.all.push(Worker {
+            rank,
+            pid,
+            transcript,
+            error_file,
+            exit,
+            is_stopped,
+            is_killed,
+            expired_timer,
+            lost_peers,
+        });
+    }
+
+    pub(crate) fn with_rank(&mut self, rank: usize) -> Option<&mut Worker> {
+        let index = self.all.binary_search_by_key(&rank, |worker| worker.rank).ok()?;
+        self.all.get_mut(index)
+    }
+
+    pub(crate) fn note_lost_peers(&mut self, LostPeers { round, rank, lost }: LostPeers) {
+        let is_current = self.place.is_some_and(|(number, _)| number == round);
+        if let Some(worker) = self.with_rank(rank).filter(|_| is_current) {
+            worker.lost_peers = Some((lost, Instant::now()));
+        }
     }
 
     pub(crate) fn get_mut(&mut self, pid: Pid) -> Option<&mut Worker> {
@@ -73,9 +107,9 @@ impl Workers {
         self.all.get(*index)
     }
 
-    /// How long ago any worker last printed something.
+    /// How long ago any worker last showed progress.
     pub(crate) fn quiet_for(&self) -> Duration {
-        let outputs = self.all.iter().map(|worker| worker.transcript.last_output());
+        let outputs = self.all.iter().map(|worker| Some(worker.transcript.last_progress()));
         outputs
             .chain([self.running_since])
             .flatten()

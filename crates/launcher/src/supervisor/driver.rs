@@ -3,6 +3,7 @@
 //! Whatever may block, such as a disk or the start of a program, is done on another thread.
 
 mod coordinator_relay;
+mod health_check;
 mod round_relay;
 mod starter;
 
@@ -27,16 +28,18 @@ use tokio::sync::{oneshot, watch};
 use tracing::Span;
 
 use self::coordinator_relay::CoordinatorRelay;
+use self::health_check::HealthCheck;
 use self::round_relay::RoundRelay;
 use self::starter::{Starter, Step};
 use super::{Action, Event, Fault, JobEnd, MIN_WAIT, Notice, Request, Supervisor, WorkerEnd};
-use crate::diagnosis::collect::recorded_exception;
+use crate::diagnosis::collect::{last_words, read_files};
 use crate::diagnosis::evidence::Exit;
-use crate::diagnosis::symptom::LastWords;
+use crate::diagnosis::flight_recorder::{DUMP_POLL_INTERVAL, FlightRecorder};
+use crate::inbox::{Inbox, Letter};
 use crate::output::logs::{self, Logs};
-use crate::output::{Output, PREFIX};
+use crate::output::{Output, PREFIX, Patterns};
 use crate::process::signals::Signals;
-use crate::process::table::Workers;
+use crate::process::table::{WorkerTable, Workers};
 use crate::process::{Change, Processes, SWEEP_INTERVAL, environment};
 use crate::{Launch, Source};
 
@@ -57,6 +60,10 @@ pub(crate) struct Driver<'a> {
     round: Option<RoundRelay<'a>>,
     posted: watch::Sender<Option<WorkerStatus>>,
     starter: Starter<'a>,
+    health_check: HealthCheck<'a>,
+    inbox: Inbox,
+    /// For the dumps of the current round.
+    recorder: Option<FlightRecorder>,
     processes: Processes,
     output: Output,
     logs: Logs,
@@ -64,10 +71,10 @@ pub(crate) struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub(crate) fn new(launch: &'a Launch) -> io::Result<Self> {
+    pub(crate) fn new(launch: &'a Launch, inbox: Inbox) -> io::Result<Self> {
         Ok(Self {
             launch,
-            supervisor: Supervisor::new(launch.settings()),
+            supervisor: Supervisor::new(launch.settings(), Instant::now()),
             events: VecDeque::new(),
             answers: Answers::new(),
             // First, so that a signal can end a wait for the log folder's disk.
@@ -77,8 +84,11 @@ impl<'a> Driver<'a> {
             round: None,
             posted: watch::Sender::default(),
             starter: Starter::new(launch),
+            health_check: HealthCheck::idle(),
+            inbox,
+            recorder: None,
             processes: Processes::new()?,
-            output: Output::start()?,
+            output: Output::start(Patterns::new(&launch.policy).map_err(io::Error::other)?)?,
             span: Span::none(),
         })
     }
@@ -105,6 +115,12 @@ impl<'a> Driver<'a> {
                 _ = sweeps.tick(), if self.processes.is_stopping() => self.reap().await,
                 Some(event) = self.answers.next() => self.events.push_back(event),
                 Some(event) = OptionFuture::from(self.round.as_mut().map(RoundRelay::next)) => self.events.push_back(event),
+                result = &mut self.health_check.result => self.events.push_back(Event::HealthChecked(result)),
+                () = self.output.patterns.may_grow.notified() => self.events.push_back(Event::MayGrow),
+                letter = self.inbox.next() => match letter {
+                    Letter::LostPeers(report) => self.processes.table.lock().note_lost_peers(report),
+                    Letter::Expired(timer) => self.processes.expire(timer),
+                },
                 never = &mut coordinator_relay => match never {},
             }
         }
@@ -136,8 +152,14 @@ impl<'a> Driver<'a> {
             }
             (Action::Lapse, Some(job), _) => job.lapse(),
             (Action::Ready, Some(job), _) => job.ready(),
-            (Action::StayOut, Some(job), _) => job.stay_out(),
+            (Action::StayOut(why), Some(job), _) => job.stay_out(why),
+            (Action::OfferGrowth, Some(job), _) => job.offer_growth(),
             (Action::Leave, Some(job), _) => job.leave(),
+
+            (Action::CheckHealth, ..) if let Some(script) = &self.launch.health_check => {
+                self.health_check = HealthCheck::start(script, self.processes.helpers.clone());
+            }
+            (Action::KillHealthCheck, ..) => self.health_check.kill(),
 
             (Action::OpenRelay, _, Some(round)) => round.open(self.launch),
             (Action::Send(message), _, Some(round)) => round.send(&message),
@@ -151,18 +173,23 @@ impl<'a> Driver<'a> {
                 let (view, table) = (round.take_view(), self.processes.table.clone());
                 // A process that is stuck holds its pipes open.
                 self.output.drain().await;
-                let files: Vec<_> = table.lock().all.iter().map(|w| w.error_file.clone()).collect();
-                let recorded =
-                    on_disk(move || files.iter().map(|file| recorded_exception(file)).collect());
+                self.read_inbox();
+                let files = on_disk(read_files(&table.lock(), self.recorder.clone()));
                 self.answer(async move {
-                    let recorded = recorded.await.unwrap_or_default();
-                    Event::Reports(view.reports(&table.lock(), recorded, suspect))
+                    let files = files.await.unwrap_or_default();
+                    Event::Reports(view.reports(&table.lock(), files, suspect))
                 });
+            }
+            (Action::AwaitDumps, ..) => {
+                let table = self.processes.table.clone();
+                let written = self.recorder.clone().map(|recorder| dumps_written(recorder, table));
+                self.answer(OptionFuture::from(written).map(|_| Event::DumpsWritten));
             }
             (Action::CloseRound, ..) => self.close_round().await,
 
             (Action::Prepare(placement), _, Some(round)) => {
                 let (prepare, has_room) = (self.logs.prepare(&placement), self.output.has_room());
+                self.recorder = FlightRecorder::from_env();
                 self.starter.begin_round(placement, round.store.clone());
                 self.answer(async move {
                     has_room.await;
@@ -193,7 +220,13 @@ impl<'a> Driver<'a> {
             (Action::SaveVerdict { verdict, placement, replaces }, ..) => {
                 if let Some(path) = self.logs.verdict_file(&placement) {
                     let json = verdict.to_json(placement.round.id.number);
-                    self.output.with_files(move || logs::save(&path, &json, replaces));
+                    self.output
+                        .with_files(move || logs::save(&path, &format!("{json:#}"), replaces));
+                }
+            }
+            (Action::SaveStacks(text, placement), ..) => {
+                if let Some(path) = self.logs.stacks_file(&placement) {
+                    self.output.with_files(move || logs::save(&path, &text, false));
                 }
             }
             (Action::WriteErrorFile(verdict), ..) => {
@@ -202,7 +235,8 @@ impl<'a> Driver<'a> {
                 {
                     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
                     let json = verdict.to_error_file(now.as_secs());
-                    self.output.with_files(move || logs::write(path.as_ref(), &json));
+                    self.output
+                        .with_files(move || logs::write(path.as_ref(), &format!("{json:#}")));
                 }
             }
             (Action::FlushOutput, ..) => {
@@ -247,6 +281,8 @@ impl<'a> Driver<'a> {
             NodeUpdate::Lease(lease) => Event::LeaseRenewed(lease),
             NodeUpdate::Ended(ending) => Event::RoundEnded(ending),
             NodeUpdate::Settled(ending) => Event::Settled(ending),
+            NodeUpdate::Excluded(why) => Event::Excluded(why),
+            NodeUpdate::Pause(time) => Event::Pause(time),
             NodeUpdate::Over(outcome) => {
                 self.job = None;
                 Event::JobOver(job_end(outcome))
@@ -272,11 +308,12 @@ impl<'a> Driver<'a> {
             for _ in 0..2 {
                 tokio::task::yield_now().await;
             }
+            self.read_inbox();
         }
         self.events.extend(changes.into_iter().map(|change| match change {
             Change::Exited { rank, exit } => Event::WorkerExited {
                 rank,
-                how: worker_end(&self.processes.table.lock(), rank, exit),
+                how: worker_end(&mut self.processes.table.lock(), rank, exit),
             },
             Change::Interrupted => Event::Signal(Request::Stop(SIGINT)),
             Change::Suspended => Event::Signal(Request::Suspend),
@@ -287,6 +324,12 @@ impl<'a> Driver<'a> {
         }
     }
 
+    /// Takes what workers have said just before their end.
+    fn read_inbox(&self) {
+        let unread = self.inbox.unread(self.launch.workers);
+        unread.for_each(|report| self.processes.table.lock().note_lost_peers(report));
+    }
+
     fn check_watchdog(&mut self) {
         self.events.extend(self.processes.watchdog.has_fired().then_some(Event::WatchdogFired));
     }
@@ -294,6 +337,7 @@ impl<'a> Driver<'a> {
     async fn close_round(&mut self) {
         (self.round, self.span) = (None, Span::none());
         self.answers.clear();
+        self.inbox.forget_timers();
         self.processes.table.reset(None);
         self.output.drain().await;
         self.logs.clean_up().into_iter().for_each(|work| self.output.with_files(work));
@@ -314,15 +358,34 @@ impl<'a> Driver<'a> {
     }
 }
 
-fn worker_end(workers: &Workers, rank: usize, exit: Exit) -> WorkerEnd {
-    let worker =
-        workers.all.binary_search_by_key(&rank, |worker| worker.rank).map(|at| &workers.all[at]);
-    match worker {
-        _ if exit.is_success() => WorkerEnd::Succeeded,
-        Ok(worker) if !LastWords::read(&worker.transcript.tail(), None).symptom.is_own() => {
-            WorkerEnd::Complained
+fn worker_end(workers: &mut Workers, rank: usize, exit: Exit) -> WorkerEnd {
+    if exit.is_success() {
+        return WorkerEnd::Succeeded;
+    }
+    match workers.with_rank(rank).map(|worker| last_words(worker, None).0) {
+        Some(words) if words.symptom.is_own() => WorkerEnd::Failed,
+        Some(words) if words.is_collective_timeout() => WorkerEnd::TimedOut,
+        Some(_) => WorkerEnd::Complained,
+        None => WorkerEnd::Failed,
+    }
+}
+
+/// Ends once every worker that is running has a dump, and none of those is growing.
+async fn dumps_written(recorder: FlightRecorder, table: WorkerTable) {
+    let mut last = None;
+    loop {
+        let running =
+            Vec::from_iter(table.lock().all.iter().filter(|w| w.exit.is_none()).map(|w| w.rank));
+        let recorder = recorder.clone();
+        let look =
+            move || running.iter().map(|&rank| recorder.dump_of(rank)).collect::<Option<Vec<_>>>();
+        match on_disk(look).await {
+            // The disk is stuck, and each further look would leave another thread behind.
+            None => return pending().await,
+            Some(Some(dumps)) if dumps.is_empty() || last.as_ref() == Some(&dumps) => return,
+            Some(dumps) => last = dumps,
         }
-        _ => WorkerEnd::Failed,
+        tokio::time::sleep(DUMP_POLL_INTERVAL).await;
     }
 }
 

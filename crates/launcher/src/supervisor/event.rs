@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use musterpoint_proto::job::Lease;
-use musterpoint_proto::job::message::{Ending, RoundInfo};
+use musterpoint_proto::job::message::{Ending, Exclusion, RoundInfo, Unfit};
 use musterpoint_proto::relay::message::WorkerStatus;
 use musterpoint_proto::status::Status;
 use nix::sys::signal::Signal;
@@ -29,6 +29,12 @@ pub(crate) enum Event {
     RoundEnded(Ending),
     /// The coordinator has settled on this ending for the last round.
     Settled(Ending),
+    /// The job keeps this node out from now on, or no longer.
+    Excluded(Option<Exclusion>),
+    /// The next round forms no sooner than after this time.
+    Pause(Duration),
+    /// The answer to [`Action::CheckHealth`]. The error says how it has failed.
+    HealthChecked(Result<(), String>),
     /// The job is over, or this node has left it.
     JobOver(JobEnd),
 
@@ -40,6 +46,8 @@ pub(crate) enum Event {
     StoreStatus(Box<Status>),
     /// The answer to [`Action::FindDeparted`]: the ranks that have left the round's store.
     Departed(BTreeSet<usize>),
+    /// The answer to [`Action::AwaitDumps`].
+    DumpsWritten,
     /// The answer to [`Action::CollectReports`].
     Reports(Vec<ExitReport>),
 
@@ -50,6 +58,8 @@ pub(crate) enum Event {
         rank: usize,
         how: WorkerEnd,
     },
+    /// A worker has printed a line after which the job may grow.
+    MayGrow,
     /// The watchdog has signalled the workers, since it had no renewal in time.
     WatchdogFired,
     /// After [`Action::Stop`], no process of the round is left, and their output is in the queue.
@@ -66,6 +76,8 @@ pub(crate) enum WorkerEnd {
     Failed,
     /// It has failed, and its last words do not put that down to a fault of its own.
     Complained,
+    /// The same, for a collective's timeout.
+    TimedOut,
 }
 
 /// What a signal asks of the launcher.
@@ -115,9 +127,14 @@ pub(crate) enum Action {
     Lapse,
     /// Tell it that they are gone, and that this node wants the next round.
     Ready,
-    /// Tell it that they cannot be ended, so that the next round goes on without this node.
-    StayOut,
+    /// Tell it why the next round has to do without this node.
+    StayOut(Unfit),
+    /// Tell it that this is a good moment to end the round, if more nodes can join.
+    OfferGrowth,
     Leave,
+
+    CheckHealth,
+    KillHealthCheck,
 
     OpenRelay,
     Send(Message),
@@ -125,6 +142,8 @@ pub(crate) enum Action {
     Post(WorkerStatus),
     ReadStoreStatus,
     FindDeparted,
+    /// Wait until each running worker's flight recorder has written its dump.
+    AwaitDumps,
     CollectReports {
         suspect: Option<usize>,
     },
@@ -161,6 +180,8 @@ pub(crate) enum Action {
         placement: Arc<Placement>,
         replaces: bool,
     },
+    /// Put the stacks of a hang there too.
+    SaveStacks(String, Arc<Placement>),
     /// Write it where whoever has started this launcher looks for its failure.
     WriteErrorFile(Box<Verdict>),
     FlushOutput,

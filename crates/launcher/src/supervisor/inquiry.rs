@@ -10,6 +10,7 @@ use nix::sys::signal::SIGTERM;
 use super::workers::Workers;
 use super::{Action, Context, KILL_TIMEOUT, SHORT_GRACE};
 use crate::diagnosis::evidence::ExitReport;
+use crate::diagnosis::flight_recorder::DUMP_TIMEOUT;
 use crate::diagnosis::verdict::Verdict;
 use crate::message::{FromNode, Message};
 
@@ -24,6 +25,10 @@ pub(super) struct Inquiry {
     suspect: Option<usize>,
     /// Whether the lead has asked for the reports. It takes none before that.
     is_asked: bool,
+    /// Whether the workers' flight recorders have yet to get their time.
+    awaits_dumps: bool,
+    /// How much longer the other nodes may take for that.
+    others_need: Duration,
     reports: Vec<ExitReport>,
 }
 
@@ -31,6 +36,7 @@ pub(super) struct Inquiry {
 enum Step {
     /// The workers must all have started, or those that have not would look like missing ones.
     Starting,
+    Dumping(Instant),
     FindingDeparted(Instant),
     Stopping,
     Collecting,
@@ -39,8 +45,16 @@ enum Step {
 }
 
 impl Inquiry {
-    pub(super) fn new() -> Self {
-        Self { step: Step::Starting, suspect: None, is_asked: false, reports: Vec::new() }
+    pub(super) fn new(awaits_dumps: bool) -> Self {
+        let others_need = if awaits_dumps { DUMP_TIMEOUT } else { Duration::ZERO };
+        let (step, reports) = (Step::Starting, Vec::new());
+        Self { step, suspect: None, is_asked: false, awaits_dumps, others_need, reports }
+    }
+
+    pub(super) fn note_dumps_written(&mut self) {
+        if let Step::Dumping(_) = self.step {
+            self.step = Step::Starting;
+        }
     }
 
     pub(super) fn note_question(&mut self, suspect: Option<usize>) {
@@ -67,13 +81,16 @@ impl Inquiry {
         context: &Context,
         now: Instant,
     ) {
-        let deadline = after(now, context.patience().saturating_add(KILL_TIMEOUT));
+        let deadline =
+            after(now, context.patience().saturating_add(KILL_TIMEOUT + self.others_need));
         (self.step, self.reports) = (Step::Awaiting(deadline, false), reports);
     }
 
     pub(super) fn next_timeout(&self) -> Option<Instant> {
         match self.step {
-            Step::FindingDeparted(deadline) | Step::Awaiting(deadline, _) => Some(deadline),
+            Step::Dumping(deadline)
+            | Step::FindingDeparted(deadline)
+            | Step::Awaiting(deadline, _) => Some(deadline),
             Step::Starting | Step::Stopping | Step::Collecting => None,
         }
     }
@@ -87,6 +104,13 @@ impl Inquiry {
         context: &mut Context,
         now: Instant,
     ) -> Option<Verdict> {
+        if std::mem::take(&mut self.awaits_dumps) {
+            context.act(Action::AwaitDumps);
+            self.step = Step::Dumping(now + DUMP_TIMEOUT);
+        }
+        if matches!(self.step, Step::Dumping(deadline) if now >= deadline) {
+            self.note_dumps_written();
+        }
         if let Step::Starting = self.step
             && (workers.have_all_started() || !workers.are_running())
         {

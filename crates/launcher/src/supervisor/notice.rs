@@ -5,11 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use humantime::format_duration;
-use musterpoint_proto::job::message::Ending;
+use musterpoint_proto::job::message::{Ending, Exclusion, STEADY_AFTER};
 use musterpoint_proto::status::Ranks;
+use musterpoint_proto::wire::Process;
 
+use super::health::RETRY_INTERVAL;
 use super::{Fault, KILL_TIMEOUT};
-use crate::diagnosis::verdict::{Verdict, quiet_text};
+use crate::diagnosis::evidence::Quiet;
+use crate::diagnosis::verdict::Verdict;
 use crate::message::Trouble;
 use crate::placement::Placement;
 use crate::report::turning_away;
@@ -20,14 +23,19 @@ pub(crate) enum Notice {
     RoundBegins(Arc<Placement>),
     /// It has ended so, and that is no failure.
     RoundStops(Ending),
-    /// With the number of the restart that follows, and the most that there may be.
-    Verdict {
-        verdict: Box<Verdict>,
-        restart: Option<(u32, u32)>,
-    },
+    Verdict(Box<Verdict>, Sequel),
+    /// The job keeps this node out, or no longer does.
+    Excluded(Option<Exclusion>),
+    /// The same for another node.
+    OtherExcluded(Exclusion),
+    OtherReadmitted(Process),
+    Pause(Duration),
+    /// With how its health check has failed.
+    Unhealthy(String),
+    HealthyAgain,
     /// These two have text from the round's lead.
     Stalled(String),
-    Hung(Duration, String),
+    Hung(Quiet, String),
     LeaseLapsed,
     /// These workers had not stopped after their grace, or after the time that the lease left them.
     Killed {
@@ -39,6 +47,19 @@ pub(crate) enum Notice {
     Unkillable(Ranks),
     UnkillableGone,
     Fault(Fault),
+}
+
+/// What follows a round's failure.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sequel {
+    /// With its number, and the most that there may be.
+    Restart(u32, u32),
+    /// A round that uses none.
+    FreeRestart,
+    /// The job's end, for lack of restarts.
+    End,
+    /// The same, for a worker's exit code.
+    FatalEnd,
 }
 
 impl fmt::Display for Notice {
@@ -57,16 +78,48 @@ impl fmt::Display for Notice {
                 write!(f, "{ending}; starting again with them")
             }
             Self::RoundStops(ending) => write!(f, "this round stops: {ending}"),
-            Self::Verdict { verdict, restart } => {
+            Self::Verdict(verdict, sequel) => {
                 write!(f, "{verdict}\n{}", printable(&verdict.summary()))?;
-                restart.iter().try_for_each(|(next, most)| write!(f, "; restart {next} of {most}"))
+                match sequel {
+                    Sequel::Restart(next, most) => write!(f, "; restart {next} of {most}"),
+                    Sequel::FreeRestart => write!(f, "; that node is new, so this uses no restart"),
+                    Sequel::FatalEnd => write!(f, "; no restart, for --fatal-exit-codes"),
+                    Sequel::End => Ok(()),
+                }
+            }
+            Self::Excluded(Some(why)) => write!(
+                f,
+                "this node is excluded from the job, since {why}. It stays in reserve; once it is \
+                 repaired, start its launcher again"
+            ),
+            Self::Excluded(None) => write!(f, "this node is no longer excluded"),
+            Self::OtherExcluded(why) => {
+                write!(f, "the node ({}) is excluded, since {why}", why.process)
+            }
+            Self::OtherReadmitted(process) => {
+                write!(f, "the node ({process}) is no longer excluded")
+            }
+            Self::Pause(time) => write!(
+                f,
+                "rounds keep failing within {} of their start, so the next waits for {}",
+                format_duration(STEADY_AFTER),
+                format_duration(*time)
+            ),
+            Self::Unhealthy(failure) => write!(
+                f,
+                "the health check {}; this node stays out of the job, and tries again every {}",
+                printable(failure),
+                format_duration(RETRY_INTERVAL)
+            ),
+            Self::HealthyAgain => {
+                write!(f, "the health check has passed, so this node joins the job")
             }
             Self::Stalled(report) => {
                 write!(f, "the job has stalled")?;
                 write_lines(f, report)
             }
-            Self::Hung(time, stacks) => {
-                write!(f, "{}", quiet_text(*time))?;
+            Self::Hung(quiet, stacks) => {
+                write!(f, "{quiet}")?;
                 write_lines(f, stacks)
             }
             Self::LeaseLapsed => write!(

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::job::message::{Ending, MAX_REASON_LEN, RoundInfo};
+use musterpoint_proto::job::message::{
+    Blame, Ending, MAX_REASON_LEN, NodeFault, Obstacle, RoundInfo, Unfit,
+};
 use musterpoint_proto::wire::Departure;
 use musterpoint_util::after;
 use nix::sys::signal::Signal::{self, SIGTERM};
@@ -14,16 +16,18 @@ use super::workers::Workers;
 use super::{
     Action, Context, Event, Fault, JobEnd, LONG_GRACE, Notice, SHORT_GRACE, STANDBY_DELAY, Settings,
 };
-use crate::diagnosis::lead::{HELLO_TIMEOUT, Lead, LeadAction};
+use crate::diagnosis::blame::blame;
+use crate::diagnosis::lead::{Lead, LeadAction};
 use crate::diagnosis::verdict::Verdict;
 use crate::message::{FromNode, Message, ToNodes, Trouble};
 use crate::placement::{Layout, NodeRun, Placement};
-use crate::text::cut;
+use crate::text::{cut, printable};
 
 #[derive(Debug)]
 pub(super) struct Round {
     info: RoundInfo,
     node: usize,
+    formed_at: Instant,
     placement: Option<Arc<Placement>>,
     lead: Option<Lead>,
     workers: Workers,
@@ -35,6 +39,8 @@ pub(super) struct Round {
 
 #[derive(Debug)]
 enum Progress {
+    /// This node has yet to show that it is healthy.
+    Checking,
     /// The lead has until then to say which ranks this node has.
     Greeting(Instant),
     Working,
@@ -55,20 +61,40 @@ pub(super) struct Conclusion {
 }
 
 impl Round {
-    pub(super) fn new(info: RoundInfo, node: usize, context: &mut Context, now: Instant) -> Self {
-        context.act(Action::OpenRelay);
-        // The lead's own deadline comes first, since it can name the nodes at fault.
-        let progress = Progress::Greeting(now + 2 * HELLO_TIMEOUT);
-        let (placement, lead, inquiry) = (None, None, None);
+    pub(super) fn new(info: RoundInfo, node: usize, now: Instant) -> Self {
+        let (placement, lead, workers, inquiry, standbys_at) = Default::default();
+        let progress = Progress::Checking;
         Self {
             info,
             node,
+            formed_at: now,
             placement,
             lead,
-            workers: Workers::default(),
+            workers,
             inquiry,
             progress,
-            standbys_at: None,
+            standbys_at,
+        }
+    }
+
+    /// Begins once this node is known to be fit, or ends the round if it is not.
+    pub(super) fn note_health(
+        &mut self,
+        unfit: Option<Unfit>,
+        context: &mut Context,
+        now: Instant,
+    ) {
+        match (&self.progress, unfit) {
+            (Progress::Checking, None) => {
+                context.act(Action::OpenRelay);
+                // The lead's own deadline comes first, since it can name the nodes at fault.
+                let patience = context.hello_timeout().saturating_mul(2);
+                self.progress = Progress::Greeting(after(now, patience));
+            }
+            (Progress::Checking, Some(Unfit::Unhealthy(_))) => {
+                self.propose(Ending::NotFormed(Obstacle::Unhealthy(self.node)), context);
+            }
+            _ => {}
         }
     }
 
@@ -82,7 +108,7 @@ impl Round {
             Event::RoundEnded(ending) => self.take_ending(ending, context, now),
             // Once the workers are being stopped, a start that fails changes nothing.
             Event::Broken(fault) if self.workers.are_running() => self.give_up(fault, context, now),
-            Event::RelayFailed(fault) => self.fail_for(&fault, context, now),
+            Event::RelayFailed(fault) => self.fail_for(&fault, self.own_fault(), context, now),
             Event::RelayOpened if self.node > 0 => self.say_hello(context),
             Event::RelayOpened if self.is_open() => {
                 let (number, size) = (self.info.id.number, self.info.size);
@@ -98,6 +124,10 @@ impl Round {
             Event::Departed(ranks) if let Some(inquiry) = &mut self.inquiry => {
                 inquiry.take_departed(ranks, &mut self.workers, context, now);
             }
+            Event::DumpsWritten if let Some(inquiry) = &mut self.inquiry => {
+                inquiry.note_dumps_written()
+            }
+            Event::MayGrow if self.is_open() => context.act(Action::OfferGrowth),
             Event::Reports(reports) if let Some(inquiry) = &mut self.inquiry => {
                 inquiry.take_reports(reports, context, now);
             }
@@ -161,7 +191,9 @@ impl Round {
             context.act(Action::StartStandbys);
         }
         match self.progress {
-            Progress::Greeting(end) if now >= end => self.fail_for(&Fault::NoLayout, context, now),
+            Progress::Greeting(end) if now >= end => {
+                self.fail_for(&Fault::NoLayout, Blame::Nobody, context, now)
+            }
             Progress::Finished(end) if now >= end => {
                 context.fault = Some(Fault::OthersUnfinished(context.settings.finish_timeout));
                 self.close();
@@ -197,7 +229,7 @@ impl Round {
             (self.info.clone(), self.placement.clone(), ending.clone());
         self.progress = Progress::Concluded;
         if self.workers.are_stuck() {
-            context.act(Action::StayOut);
+            context.act(Action::StayOut(Unfit::Stuck));
         }
         Some(Conclusion { round, placement, ending })
     }
@@ -220,8 +252,9 @@ impl Round {
     fn watch_workers(&mut self, context: &mut Context, now: Instant) {
         let is_nobody_left = self.info.size == 1 && self.workers.have_all_exited();
         if self.workers.failure_due().is_some_and(|due| now >= due || is_nobody_left) {
-            self.tell_lead(FromNode::Failed, context);
-            self.inquiry = Some(Inquiry::new());
+            let has_timed_out = self.workers.has_timed_out;
+            self.tell_lead(FromNode::Failed { has_timed_out }, context);
+            self.inquiry = Some(Inquiry::new(has_timed_out));
         } else if self.workers.have_succeeded() {
             self.tell_lead(FromNode::Finished, context);
             context.act(Action::Propose(Ending::Finished));
@@ -236,10 +269,21 @@ impl Round {
             (ToNodes::AskHello, Progress::Greeting(_)) => self.say_hello(context),
             (ToNodes::Layout(runs), Progress::Greeting(_)) => self.take_layout(&runs, context),
             (ToNodes::Stalled(report), _) => context.say(Notice::Stalled(report)),
-            (ToNodes::Hung(time, stacks), _) => context.say(Notice::Hung(time, stacks)),
+            (ToNodes::Hung(quiet, stacks), _) => {
+                let text = Vec::from_iter(stacks.lines().map(printable)).join("\n");
+                context
+                    .actions
+                    .extend(self.placement.clone().map(|own| Action::SaveStacks(text, own)));
+                context.say(Notice::Hung(quiet, stacks));
+            }
             // A worker that has succeeded may yet be the culprit.
-            (ToNodes::AskReports { suspect }, Progress::Working | Progress::Finished(_)) => {
-                self.inquiry.get_or_insert_with(Inquiry::new).note_question(suspect);
+            (
+                ToNodes::AskReports { suspect, awaits_dumps },
+                Progress::Working | Progress::Finished(_),
+            ) => {
+                self.inquiry
+                    .get_or_insert_with(|| Inquiry::new(awaits_dumps))
+                    .note_question(suspect);
             }
             (ToNodes::Verdict { node, verdict }, _) if node == self.node => {
                 self.fail(&verdict, context, now);
@@ -247,7 +291,9 @@ impl Round {
             (ToNodes::Trouble(trouble), _) if self.node == 0 && self.is_open() => match trouble {
                 // Another round would run out of descriptors too.
                 Trouble::OpenFileLimit(_) => self.give_up(Fault::Trouble(trouble), context, now),
-                Trouble::NoHello(_) => self.fail_for(&Fault::Trouble(trouble), context, now),
+                Trouble::NoHello(_) => {
+                    self.fail_for(&Fault::Trouble(trouble), Blame::Nobody, context, now)
+                }
             },
             _ => {}
         }
@@ -287,21 +333,30 @@ impl Round {
     }
 
     fn fail(&mut self, verdict: &Verdict, context: &mut Context, now: Instant) {
-        self.propose(verdict.to_ending(self.node, context.settings.hello.process.clone()), context);
+        let (Settings { policy, hello, .. }, age) = (&context.settings, now - self.formed_at);
+        let blame =
+            self.placement.as_ref().map_or(Blame::Nobody, |own| blame(verdict, own, policy, age));
+        self.propose(verdict.to_ending(self.node, hello.process.clone(), blame), context);
         self.stop((SIGTERM, SHORT_GRACE), context, now);
     }
 
     /// This node cannot run the job, and leaves it.
     fn give_up(&mut self, fault: Fault, context: &mut Context, now: Instant) {
-        self.fail_for(&fault, context, now);
+        self.fail_for(&fault, self.own_fault(), context, now);
         context.fault = Some(fault);
     }
 
-    fn fail_for(&mut self, fault: &Fault, context: &mut Context, now: Instant) {
+    /// For a failure of this launcher to begin the round.
+    fn own_fault(&self) -> Blame {
+        let is_new = self.info.faults.newcomers.contains(self.node);
+        Blame::Node(self.node, if is_new { NodeFault::Newcomer } else { NodeFault::Unspecified })
+    }
+
+    fn fail_for(&mut self, fault: &Fault, blame: Blame, context: &mut Context, now: Instant) {
         let process = context.settings.hello.process.clone();
         let reason = cut(&format!("{fault} on host {}", process.host), MAX_REASON_LEN);
         let data = Default::default();
-        self.propose(Ending::Failed { rank: self.node, process, reason, data }, context);
+        self.propose(Ending::Failed { rank: self.node, process, reason, data, blame }, context);
         self.stop((SIGTERM, SHORT_GRACE), context, now);
     }
 
@@ -314,7 +369,7 @@ impl Round {
 
     /// Whether nothing is known that ends the round.
     fn is_open(&self) -> bool {
-        matches!(self.progress, Progress::Greeting(_) | Progress::Working | Progress::Finished(_))
+        !matches!(self.progress, Progress::Closing | Progress::Ended(_) | Progress::Concluded)
     }
 
     fn close(&mut self) {

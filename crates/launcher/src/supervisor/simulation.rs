@@ -3,6 +3,7 @@
 //! A failure prints its seed. `SEED=N` runs that history alone and shows what happens in it, and
 //! `HISTORIES=N` runs more of them.
 
+mod bad_host_cases;
 mod cluster;
 mod coordinator_cases;
 mod etcd_cases;
@@ -13,7 +14,7 @@ mod supervision_cases;
 use std::panic::{RefUnwindSafe, catch_unwind};
 
 use self::cluster::Flaw;
-use self::histories::{Mode, keep_their_promises};
+use self::histories::{Mode, get_round_bad_hosts, keep_their_promises};
 
 /// The choices that make up a history.
 struct Dice(fastrand::Rng);
@@ -47,28 +48,33 @@ fn first_failure(
     })
 }
 
-fn run_histories(count: u64, mode: Mode) {
+fn run_histories(count: u64, history: impl Fn(Dice) + RefUnwindSafe) {
     let setting = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
     let seeds =
         setting("SEED").map_or(0..setting("HISTORIES").unwrap_or(count), |seed| seed..seed + 1);
-    if let Some((seed, _)) = first_failure(seeds, |dice| keep_their_promises(mode, None, dice)) {
+    if let Some((seed, _)) = first_failure(seeds, history) {
         panic!("this history fails: SEED={seed}");
     }
 }
 
 #[test]
 fn jobs_keep_their_promises() {
-    run_histories(500, Mode::Steady);
+    run_histories(500, |dice| keep_their_promises(Mode::Steady, None, dice));
 }
 
 #[test]
 fn jobs_outlive_their_coordinators() {
-    run_histories(500, Mode::Replaced);
+    run_histories(500, |dice| keep_their_promises(Mode::Replaced, None, dice));
 }
 
 #[test]
 fn jobs_on_etcd_give_no_number_twice() {
-    run_histories(500, Mode::Elected);
+    run_histories(500, |dice| keep_their_promises(Mode::Elected, None, dice));
+}
+
+#[test]
+fn exclusion_never_starves_a_job_that_has_enough_working_hosts() {
+    run_histories(150, get_round_bad_hosts);
 }
 
 #[test]

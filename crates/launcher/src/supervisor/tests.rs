@@ -26,16 +26,19 @@ struct Steps {
 
 impl Steps {
     fn waiting() -> Self {
-        let supervisor = Supervisor::new(Settings {
-            hello: Hello { process: process(), workers: 2, role: String::new() },
-            grace: None,
-            stall_after: SILENCE,
-            hang_after: None,
-            finish_timeout: FINISH_TIMEOUT,
-            is_distributed: true,
-            is_named: true,
-            has_standbys: false,
-        });
+        let supervisor = Supervisor::new(
+            Settings {
+                hello: Hello { process: process(), workers: 2, role: String::new() },
+                grace: None,
+                stall_after: SILENCE,
+                policy: Policy::default(),
+                finish_timeout: FINISH_TIMEOUT,
+                is_distributed: true,
+                is_named: true,
+                has_standbys: false,
+            },
+            Instant::now(),
+        );
         let mut steps = Self { supervisor, now: Instant::now(), said: String::new() };
         assert_eq!(steps.actions(), "Join");
         steps
@@ -121,6 +124,7 @@ fn round(restarts: u32) -> RoundInfo {
         silence: SILENCE,
         address: String::new(),
         is_loopback: true,
+        faults: Default::default(),
     }
 }
 
@@ -155,8 +159,8 @@ fn usage() -> Fault {
 fn a_spare_that_was_never_used_succeeds_only_in_a_named_job() {
     for (is_named, was_member, code) in [(true, false, 0), (false, true, 0), (false, false, 1)] {
         let mut steps = Steps::waiting();
-        (steps.supervisor.context.settings.is_named, steps.supervisor.was_member) =
-            (is_named, was_member);
+        steps.supervisor.context.settings.is_named = is_named;
+        steps.supervisor.last_round = was_member.then(|| round(0));
         let actions = if code == 0 { "FlushOutput" } else { "Say, FlushOutput" };
         steps.expect(Event::JobOver(JobEnd::Succeeded), actions);
         steps.expect(WRITTEN, &format!("Exit {code}"));
@@ -305,7 +309,7 @@ fn a_round_whose_lead_gives_no_ranks_that_fit_is_failed() {
     steps.expect(layout(3), "");
     steps.expect(from_lead(ToNodes::Trouble(Trouble::OpenFileLimit(1))), "");
     steps.expect(from_lead(ToNodes::Stalled(String::new())), "Say");
-    steps.expect(from_lead(ToNodes::Hung(SILENCE, String::new())), "Say");
+    steps.expect(from_lead(ToNodes::Hung(Quiet::default(), String::new())), "Say");
     let time = 2 * crate::diagnosis::lead::HELLO_TIMEOUT;
     steps.expect_after(time, "Propose, SIGTERM, ArmWatchdog");
     steps.expect(layout(2), "");
@@ -340,7 +344,10 @@ fn the_lead_leaves_for_a_lack_of_descriptors_and_only_fails_the_round_for_a_miss
 fn a_worker_that_has_left_the_store_gets_the_grace_to_exit_before_its_signal() {
     for exits_by_itself in [true, false] {
         let mut steps = Steps::working(0);
-        steps.expect(from_lead(ToNodes::AskReports { suspect: None }), "FindDeparted");
+        steps.expect(
+            from_lead(ToNodes::AskReports { suspect: None, awaits_dumps: false }),
+            "FindDeparted",
+        );
         steps.expect(Event::Departed([3].into()), "SIGTERM but {3}, ArmWatchdog");
         if exits_by_itself {
             steps.expect(exited(2, false), "");

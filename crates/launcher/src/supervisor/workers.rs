@@ -23,6 +23,8 @@ pub(super) struct Workers {
     running: BTreeSet<usize>,
     /// When to report that one has failed before it was told to stop.
     failure_due: Option<Instant>,
+    /// Whether one has failed for a collective's timeout.
+    pub(super) has_timed_out: bool,
 }
 
 #[derive(Debug, Default)]
@@ -101,9 +103,10 @@ impl Workers {
         now: Instant,
     ) {
         self.running.remove(&rank);
+        self.has_timed_out |= how == WorkerEnd::TimedOut;
         let due = match how {
             WorkerEnd::Failed if self.are_running() => Some(now),
-            WorkerEnd::Complained if self.are_running() => {
+            WorkerEnd::Complained | WorkerEnd::TimedOut if self.are_running() => {
                 Some(now + context.grace(COMPLAINT_WAIT).min(COMPLAINT_WAIT))
             }
             _ => None,

@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
+use musterpoint_util::after;
+
 use super::message::{
     Ending, MAX_PAST_ROUNDS, MAX_PAST_TEXT_LEN, PastEnd, PastRound, RoundId, RoundInfo,
 };
@@ -38,6 +40,18 @@ impl History {
         let rounds = self.rounds.iter().filter(|round| round.id.run == run);
         let age = rounds.map(|round| round.age).max().unwrap_or_default();
         age.saturating_add(now.saturating_duration_since(self.as_of))
+    }
+
+    /// When the round has been running for `age`, or will have been.
+    pub(super) fn time_at_age(&self, id: RoundId, age: Duration) -> Option<Instant> {
+        let round = self.rounds.iter().find(|round| round.id == id)?;
+        Some(after(self.as_of, age.saturating_sub(round.age)))
+    }
+
+    /// For how long a round that has ended had run.
+    pub(super) fn length_of(&self, id: RoundId) -> Option<Duration> {
+        let round = self.rounds.iter().find(|round| round.id == id)?;
+        Some(round.age.saturating_sub(round.end.as_ref()?.age))
     }
 
     pub(super) fn begin(

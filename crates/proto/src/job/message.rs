@@ -1,7 +1,9 @@
 //! The messages between a job's nodes and their coordinator, in postcard's encoding.
 
 mod ending;
+mod faults;
 mod past;
+mod policy;
 mod record;
 mod roster;
 mod round;
@@ -13,8 +15,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::ending::{Conflict, Ending, Obstacle, Outcome};
+pub use self::ending::{Blame, Conflict, Ending, NodeFault, Obstacle, Outcome, Unfit};
+pub(crate) use self::faults::Culprit;
+pub use self::faults::{Exclusion, Faults, STEADY_AFTER};
 pub use self::past::{MAX_PAST_ROUNDS, MAX_PAST_TEXT_LEN, PastEnd, PastRound};
+pub use self::policy::{Growth, Policy};
 pub use self::record::{Progress, Record};
 pub use self::roster::Roster;
 pub(crate) use self::roster::Stage;
@@ -58,6 +63,8 @@ pub enum JobCall {
     Committed(RoundId),
     /// Asks for more time to stop the workers of a round that is over.
     Extend,
+    /// This moment suits a job that grows only [after a certain line](Growth::After).
+    MayGrow,
 }
 
 /// What has come of dialing a round's store.
@@ -89,12 +96,15 @@ impl JobCall {
     pub(crate) fn is_valid(&self) -> bool {
         match self {
             Self::Announce(announcement) => announcement.is_valid(),
-            Self::Leave(report) => report.standing.is_valid(),
+            Self::Leave(report) => report.is_valid(),
             Self::Hosting { address, .. } => address.len() <= MAX_TEXT_LEN,
             Self::History(rounds) => PastRound::are_valid(rounds),
-            Self::Probed(..) | Self::AskRoster | Self::Pong | Self::Extend | Self::Committed(_) => {
-                true
-            }
+            Self::Probed(..)
+            | Self::AskRoster
+            | Self::Pong
+            | Self::Extend
+            | Self::Committed(_)
+            | Self::MayGrow => true,
         }
     }
 }
@@ -122,7 +132,7 @@ pub enum JobNotice {
     },
     /// No round is running, and the next is being gathered.
     Gathering,
-    /// To a lead: end this round, since more nodes can join.
+    /// To a lead, or the answer to [`JobCall::MayGrow`]: end this round, since more nodes can join.
     Grow(RoundId),
     /// The answer to [`JobCall::AskRoster`].
     Roster(Roster),
@@ -143,6 +153,10 @@ pub enum JobNotice {
     Extended(Duration),
     /// To the members that are back from a round that has ended in silence: the ending that counts.
     Settled(RoundId, Ending),
+    /// The node is kept out from now on, or no longer.
+    Excluded(Option<Exclusion>),
+    /// The next round forms no sooner than after this time, since rounds keep failing.
+    Pause(Duration),
 }
 
 /// What a node says of itself.
@@ -181,10 +195,16 @@ pub struct NodeReport {
     pub leases_left: Duration,
     /// Whether the round can have succeeded.
     pub success: Success,
-    /// Whether it is back, but cannot join a round yet.
-    pub stays_out: bool,
+    /// Why it cannot join a round yet.
+    pub unfit: Option<Unfit>,
     /// Whether, as a spare, it has seen the round's only member die with the coordinator.
     pub saw_member_die: bool,
+}
+
+impl NodeReport {
+    fn is_valid(&self) -> bool {
+        self.standing.is_valid() && self.unfit.as_ref().is_none_or(Unfit::is_valid)
+    }
 }
 
 impl From<Standing> for NodeReport {
@@ -195,7 +215,7 @@ impl From<Standing> for NodeReport {
             standing,
             running_for: None,
             success: Success::Possible,
-            stays_out: false,
+            unfit: None,
             saw_member_die: false,
         }
     }
@@ -229,7 +249,7 @@ impl Announcement {
             && (1..=max).contains(&min)
             && max <= MAX_NODES
             && self.rank.is_none_or(|rank| min < max || rank < max)
-            && self.report.standing.is_valid()
+            && self.report.is_valid()
             && self.introduction.as_ref().is_none_or(|told| told.recorded.is_valid())
     }
 }
@@ -288,6 +308,7 @@ impl Standing {
         self.round().is_none_or(|round| {
             self.rank().unwrap_or(0) < round.size
                 && round.size <= MAX_NODES
+                && round.faults.is_valid()
                 && round.address.len().max(round.lead.host.len()) <= MAX_TEXT_LEN
         }) && !matches!(self, Self::Back(.., ending) if !ending.is_valid())
     }
@@ -323,14 +344,17 @@ pub struct RoundInfo {
     pub address: String,
     /// Whether other hosts cannot reach that.
     pub is_loopback: bool,
+    /// What has gone wrong before it.
+    pub faults: Box<Faults>,
 }
 
 impl RoundInfo {
     /// The outcome of the job, if `ending` leaves nothing to follow this round.
     pub fn outcome(&self, ending: &Ending) -> Option<Outcome> {
+        let has_no_restart = ending.uses_restart() && self.restarts >= self.max_restarts;
         match ending {
             Ending::Finished => Some(Outcome::Succeeded),
-            _ if ending.is_failure() && self.restarts >= self.max_restarts => {
+            _ if has_no_restart || ending.blame() == Blame::Fatal => {
                 Some(Outcome::Failed(ending.clone()))
             }
             _ => None,

@@ -16,8 +16,9 @@ use self::round::Extension;
 use super::Lease;
 use super::history::History;
 use super::message::{
-    Announcement, Conflict, Ending, Introduction, JobCall, JobNotice, MAX_NODES, NodeReport,
-    Outcome, PastRound, Reach, Record, Roster, RoundId, RoundInfo, Standing, Success, Terms,
+    Announcement, Conflict, Ending, Exclusion, Introduction, JobCall, JobNotice, MAX_NODES,
+    NodeReport, Outcome, PastRound, Reach, Record, Roster, RoundId, RoundInfo, Stage, Standing,
+    Success, Terms, Unfit,
 };
 use crate::wire::{GRACE, Process, ProtocolViolation};
 
@@ -58,6 +59,10 @@ pub enum NodeAction {
     Commit(Record),
     /// Join this round with this rank, if etcd answers and has it.
     Confirm(RoundInfo, usize),
+    /// The job keeps this node out from now on, or no longer.
+    Excluded(Option<Exclusion>),
+    /// The next round forms no sooner than after this time.
+    Pause(Duration),
     /// Who has come so far.
     Progress(Roster),
     /// No round has formed in time. There is a roster if a coordinator has ever sent one.
@@ -80,7 +85,10 @@ pub struct Node {
     /// Its part in the round of its standing, if that has formed.
     membership: Option<Membership>,
     extension: Extension,
-    stays_out: bool,
+    unfit: Option<Unfit>,
+    exclusion: Option<Exclusion>,
+    /// When it last told the coordinator that the round may grow.
+    growth_offered: Option<Instant>,
     /// What it knows of a round whose only member hosts the coordinator, while it is a spare.
     sole_member: Option<SoleMember>,
     history: Option<History>,
@@ -117,13 +125,15 @@ impl Node {
     /// A node that waits for its first round.
     pub fn new(settings: Settings, now: Instant) -> Self {
         let mut node = Self {
+            unfit: settings.terms.policy.health_timeout.map(|_| Unfit::Checking),
             settings,
             standing: Standing::New,
             ending: None,
             asked_ending: None,
             membership: None,
             extension: Extension::Unwanted,
-            stays_out: false,
+            exclusion: None,
+            growth_offered: None,
             sole_member: None,
             history: None,
             introduction: None,
@@ -225,7 +235,7 @@ impl Node {
                 }
                 self.conclude(outcome);
             }
-            JobNotice::Grow(id) => self.ask_to_end(id, Ending::Grown),
+            JobNotice::Grow(id) => self.grow(id, now),
             JobNotice::Displaced(id) => self.ask_to_end(id, Ending::Displaced),
             JobNotice::Extended(time) => self.take_extension(time, now),
             JobNotice::Settled(id, ending) => {
@@ -244,6 +254,12 @@ impl Node {
             // A round needs no coordinator, so a refusal waits until this node announces itself again.
             _ if self.is_member() => {}
             JobNotice::Refused(conflict) => self.finish(NodeAction::Refused(conflict)),
+            JobNotice::Excluded(exclusion) => self.note_exclusion(exclusion),
+            JobNotice::Pause(time) => {
+                let resumed = after(now, time.saturating_add(self.settings.timeout));
+                self.deadline.iter_mut().for_each(|deadline| *deadline = resumed.max(*deadline));
+                self.events.push_back(NodeAction::Pause(time));
+            }
             JobNotice::Lead { coordinator } => self.events.push_back(NodeAction::Host(coordinator)),
             JobNotice::Assigned(round, rank) if rank >= round.size => {
                 return Err(ProtocolViolation::JobMessage);
@@ -254,6 +270,7 @@ impl Node {
                 (self.next_roster, self.next_probe, self.probing) = (None, None, None);
                 self.deadline.get_or_insert(after(now, self.settings.timeout));
                 self.stand(Standing::Member(round.clone(), rank));
+                self.note_exclusion(None);
                 let join = if self.introduction.is_some() {
                     NodeAction::Confirm
                 } else {
@@ -263,6 +280,10 @@ impl Node {
             }
             JobNotice::Standby { round, is_in_touch, probe, is_hosted_by_round } => {
                 self.next_probe = probe.then(|| (round.clone(), now));
+                // An earlier coordinator may have lifted it while this node was away.
+                if round.faults.exclusion_of(self.settings.id).is_none() {
+                    self.note_exclusion(None);
+                }
                 // A newcomer does not belong to a run that it has never seen alive.
                 if is_in_touch || self.standing != Standing::New {
                     self.stand(Standing::Spare(round));
@@ -284,7 +305,11 @@ impl Node {
             }
             JobNotice::Roster(roster) => {
                 self.schedule_roster(now);
-                if self.roster.as_ref() != Some(&roster) {
+                let is_told = match roster.stage {
+                    Stage::Running { .. } => self.exclusion.is_some() || self.unfit.is_some(),
+                    stage => matches!(stage, Stage::Pausing { .. }),
+                };
+                if self.roster.as_ref() != Some(&roster) && !is_told {
                     self.events.push_back(NodeAction::Progress(roster.clone()));
                 }
                 self.roster = Some(roster);
@@ -320,17 +345,17 @@ impl Node {
 
     /// The work of the round that has ended is over, and this node wants the next.
     pub fn ready(&mut self, now: Instant) {
-        let has_stayed_out = std::mem::take(&mut self.stays_out);
-        if self.come_back() || has_stayed_out {
+        let was_unfit = self.unfit.take().is_some();
+        if self.come_back() || was_unfit {
             self.wait_for_next(now);
         }
     }
 
-    /// The round has ended and its work cannot be stopped. The next round goes on without this
-    /// node, which joins no round until it is [`ready`](Self::ready).
-    pub fn stay_out(&mut self, now: Instant) {
-        if self.come_back() {
-            self.stays_out = true;
+    /// The round has ended, if there was one, and this node joins no other until it is
+    /// [`ready`](Self::ready).
+    pub fn stay_out(&mut self, why: Unfit, now: Instant) {
+        if self.come_back() || self.unfit.as_ref().is_some_and(|known| *known != why) {
+            self.unfit = Some(why);
             self.wait_for_next(now);
         }
     }
@@ -394,6 +419,13 @@ impl Node {
         }
         if self.coordinator.is_none() {
             self.end_if_decided(now);
+        }
+    }
+
+    fn note_exclusion(&mut self, exclusion: Option<Exclusion>) {
+        if self.exclusion != exclusion {
+            self.events.push_back(NodeAction::Excluded(exclusion.clone()));
+            self.exclusion = exclusion;
         }
     }
 
@@ -469,7 +501,7 @@ impl Node {
             running_for: running.map(|own| now.saturating_duration_since(own.formed_at)),
             leases_left: leases_end.saturating_duration_since(now),
             success: self.success(),
-            stays_out: self.stays_out,
+            unfit: self.unfit.clone(),
             saw_member_die: self.sole_member == Some(SoleMember::Dead),
         }
     }

@@ -65,6 +65,10 @@ pub enum NodeState {
     Waiting,
     /// It is stopping the work of a round that has ended.
     Stopping,
+    /// The job keeps it out, for the failures that it has caused.
+    Excluded,
+    /// It has not passed its health check, or has processes that cannot be ended.
+    Unfit,
 }
 
 impl fmt::Display for JobState {
@@ -91,6 +95,8 @@ pub struct Node {
     pub state: NodeState,
     /// The rank that it has, last had or states.
     pub rank: Option<usize>,
+    /// Why it is excluded or unfit.
+    pub reason: Option<String>,
 }
 
 /// One round of a [`Job`].
@@ -169,7 +175,7 @@ impl Job {
     pub(crate) fn text_len(&self) -> usize {
         const ITEM_LEN: usize = 48;
 
-        let nodes = self.nodes.iter().map(|node| &node.host);
+        let nodes = self.nodes.iter().flat_map(|node| [&node.host].into_iter().chain(&node.reason));
         let endings = self.rounds.iter().flat_map(|round| &round.ending);
         let workers = self.workers.iter();
         let hosts =

@@ -31,6 +31,7 @@ fn round() -> RoundInfo {
         silence: SILENCE,
         address: String::new(),
         is_loopback: true,
+        faults: Default::default(),
     }
 }
 
@@ -43,7 +44,7 @@ fn node(job: &str, now: Instant) -> (Node, JobCall) {
             max_restarts: 1,
             settle: SECOND,
             silence: SILENCE,
-            hang_after: None,
+            policy: Default::default(),
             has_workers: true,
             unnamed: None,
         },

@@ -121,3 +121,22 @@ impl WorkerStatus {
             && self.rank_sets().iter().all(|ranks| ranks.is_ordered_below(size))
     }
 }
+
+/// What a worker's library tells its launcher when a group has failed because of other ranks. It is
+/// one datagram, to the Unix socket at [`LostPeers::VARIABLE`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LostPeers {
+    /// The number of the worker's round.
+    pub round: u64,
+    /// The worker's rank.
+    pub rank: usize,
+    /// Those ranks. It is empty if the group's ranks are not the job's.
+    pub lost: Ranks,
+}
+
+impl LostPeers {
+    /// The launcher sets it to the socket's path.
+    pub const VARIABLE: &str = "MUSTERPOINT_LAUNCHER_SOCKET";
+    /// The longest datagram that is read.
+    pub const MAX_LEN: usize = 2 << 10;
+}

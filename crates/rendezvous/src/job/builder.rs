@@ -8,7 +8,7 @@ use musterpoint_acceptor::Cidr;
 use musterpoint_connector::{Connector, Endpoint, ToEndpoint};
 use musterpoint_proto::group::message::MAX_CARD_LEN;
 use musterpoint_proto::job::Settings;
-use musterpoint_proto::job::message::{Fingerprint, MAX_NODES, NodeCount, Terms};
+use musterpoint_proto::job::message::{Fingerprint, MAX_NODES, NodeCount, Policy, Terms};
 use musterpoint_proto::wire::MAX_TEXT_LEN;
 use musterpoint_store::internal::allowed_by_variable;
 use musterpoint_store::{Server, ServerBuilder};
@@ -66,7 +66,7 @@ pub struct JobBuilder {
     pub(super) observer: Option<Arc<Observer>>,
     /// Whether this is a launcher.
     pub(super) has_workers: bool,
-    pub(super) hang_after: Option<Duration>,
+    pub(super) policy: Policy,
     pub(super) unnamed: Option<Fingerprint>,
     /// Whether no other node knows the job's name.
     pub(super) is_private: bool,
@@ -92,7 +92,7 @@ impl JobBuilder {
             on_coordinator: None,
             observer: None,
             has_workers: false,
-            hang_after: None,
+            policy: Policy::default(),
             unnamed: None,
             is_private: false,
         }
@@ -279,7 +279,7 @@ impl JobBuilder {
                 max_restarts: self.restarts,
                 settle,
                 silence,
-                hang_after: self.hang_after,
+                policy: self.policy.clone(),
                 has_workers: self.has_workers,
                 unnamed: self.unnamed.clone(),
             },

@@ -120,7 +120,8 @@ impl Driver {
             Command::Leave => return ControlFlow::Break(Exit::Left),
             Command::Propose(count, ending) if count == self.sent => self.node.propose(ending),
             Command::Lapse(count) if count == self.sent => self.node.lapse(now()),
-            Command::StayOut(count) if count == self.sent => self.node.stay_out(now()),
+            Command::StayOut(count, why) if count == self.sent => self.node.stay_out(why, now()),
+            Command::OfferGrowth(count) if count == self.sent => self.node.offer_growth(now()),
             Command::Ready(count) if count == self.sent => {
                 self.done = count;
                 self.node.ready(now());
@@ -168,6 +169,8 @@ impl Driver {
             NodeAction::Lease(lease) => self.tell_launcher(NodeUpdate::Lease(lease)),
             NodeAction::Ended(ending) => self.end_round(ending),
             NodeAction::Settled(ending) => self.tell_launcher(NodeUpdate::Settled(ending)),
+            NodeAction::Excluded(why) => self.tell_launcher(NodeUpdate::Excluded(why)),
+            NodeAction::Pause(time) => self.tell_launcher(NodeUpdate::Pause(time)),
             // These are an election's, and no coordinator asks them of a node that has none.
             NodeAction::Commit(_) | NodeAction::Confirm(..) => {}
             NodeAction::Progress(roster) => {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use musterpoint_proto::job::Lease;
-use musterpoint_proto::job::message::{Ending, RoundInfo};
+use musterpoint_proto::job::message::{Ending, Exclusion, Policy, RoundInfo, Unfit};
 use musterpoint_store::Server;
 
 use super::task::{Command, Update};
@@ -51,6 +51,10 @@ pub enum NodeUpdate {
     Ended(Ending),
     /// The coordinator has settled on this ending for the last round.
     Settled(Ending),
+    /// The job keeps this node out from now on, or no longer.
+    Excluded(Option<Exclusion>),
+    /// The next round forms no sooner than after this time.
+    Pause(Duration),
     /// The job is over, or this node has left it.
     Over(Result<(), Error>),
 }
@@ -110,9 +114,14 @@ impl NodeHandle {
         self.job.task.send(Command::Ready(self.job.given));
     }
 
-    /// Says that they cannot be ended. The node joins no round until it is [`ready`](Self::ready).
-    pub fn stay_out(&self) {
-        self.job.task.send(Command::StayOut(self.job.given));
+    /// Says why the node joins no round until it is [`ready`](Self::ready).
+    pub fn stay_out(&self, why: Unfit) {
+        self.job.task.send(Command::StayOut(self.job.given, why));
+    }
+
+    /// Says that this is a good moment for the round to end, if more nodes can join.
+    pub fn offer_growth(&self) {
+        self.job.task.send(Command::OfferGrowth(self.job.given));
     }
 
     /// Leaves the job. [`NodeUpdate::Over`] follows.
@@ -126,9 +135,9 @@ pub fn name_of(builder: &JobBuilder) -> &str {
     &builder.name
 }
 
-/// Notes the time that the round's lead allows all workers to print nothing, for the nodes to agree on.
-pub fn hang_after(builder: JobBuilder, hang_after: Option<Duration>) -> JobBuilder {
-    JobBuilder { hang_after, ..builder }
+/// Sets what a job of launchers does about trouble.
+pub fn with_policy(builder: JobBuilder, policy: Policy) -> JobBuilder {
+    JobBuilder { policy, ..builder }
 }
 
 /// Calls `observer` on each new connection to a coordinator, with that if it runs in this process.

@@ -142,7 +142,7 @@ fn group_settings(job: &JobBuilder, round: &RoundInfo, rank: usize) -> GroupBuil
         .silence_timeout(job.silence.saturating_mul(KERNEL_SILENCE_FACTOR).max(Group::SILENCE))
         .connector(job.connector.clone())
         .security(job.security.clone());
-    group.subject = Subject::Round(Arc::clone(&job.name), round.id.number);
+    group.subject = Some(Subject::Round(Arc::clone(&job.name), round.id.number));
     if let Some((advertised, listen_on)) = super::hosting::advertised(job) {
         group = group.advertise(advertised).listen_on(listen_on);
     }

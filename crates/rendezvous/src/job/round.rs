@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use musterpoint_proto::job::message::{Ending, RoundInfo};
+use musterpoint_proto::job::message::{Blame, Ending, RoundInfo};
 use musterpoint_proto::wire::Departure;
 use musterpoint_store::Server;
 use tokio::sync::{SetOnce, mpsc};
@@ -99,7 +99,13 @@ impl Round {
     /// If it has ended already, or another member's failure reaches the lead first, that stands.
     pub fn fail(mut self, reason: impl fmt::Display) {
         let (rank, process, reason) = (self.rank, this_process(), shortened(reason));
-        self.declare(Ending::Failed { rank, process, reason, data: Bytes::new() });
+        self.declare(Ending::Failed {
+            rank,
+            process,
+            reason,
+            data: Bytes::new(),
+            blame: Blame::Nobody,
+        });
     }
 
     /// Ends the round because this node is about to leave, so that all can stop their work together.

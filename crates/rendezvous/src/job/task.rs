@@ -1,6 +1,6 @@
 //! The caller's end of the task that drives a node.
 
-use musterpoint_proto::job::message::Ending;
+use musterpoint_proto::job::message::{Ending, Unfit};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
@@ -16,8 +16,8 @@ pub(super) enum Command {
     Lapse(u64),
     /// The work of that round has stopped.
     Ready(u64),
-    /// It cannot be stopped.
-    StayOut(u64),
+    StayOut(u64, Unfit),
+    OfferGrowth(u64),
     Leave,
 }
 

@@ -12,7 +12,7 @@ use musterpoint_proto::wire::MAX_TEXT_LEN;
 use musterpoint_util::after;
 
 use super::{LeadAction, LeadSettings, RoundState};
-use crate::diagnosis::evidence::Survey;
+use crate::diagnosis::evidence::{Quiet, Survey};
 use crate::diagnosis::hang;
 use crate::diagnosis::stacks::{self, Sample};
 use crate::diagnosis::stall::{Stall, longest_wait};
@@ -62,7 +62,7 @@ impl Watch {
             samples: BTreeMap::new(),
             reported: Duration::ZERO,
             short_since: None,
-            hang_at: settings.hang_after.map(|time| after(now, time)),
+            hang_at: settings.hang_after.map(|limit| after(now, limit.time)),
         };
         watch.pause(false, now);
         watch
@@ -178,7 +178,9 @@ impl Watch {
     }
 
     fn is_hung(&mut self, round: &RoundState, now: Instant) -> bool {
-        let Some(limit) = round.settings.hang_after.filter(|_| self.hang_at <= Some(now)) else {
+        let Some(Quiet { time: limit, .. }) =
+            round.settings.hang_after.filter(|_| self.hang_at <= Some(now))
+        else {
             return false;
         };
         // A node that has not answered may be printing. If it is frozen, the round ends for that.

@@ -13,13 +13,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::job::message::{Ending, NodeCount, RoundId, Terms};
+use musterpoint_proto::job::message::{Ending, NodeCount, Policy, RoundId, Terms};
 use musterpoint_proto::job::{Node, NodeAction, RoundBreak, Settings};
 use musterpoint_proto::wire::{Departure, Process};
 use nix::sys::signal::{SIGKILL, SIGTERM};
 
 use self::etcd::{Etcd, Voter};
-pub(crate) use self::launcher::{End, Temper};
+pub(crate) use self::launcher::{Check, Defect, End, Temper};
 use self::launcher::{Launcher, Worker};
 pub(crate) use self::links::Server;
 use self::links::{Connection, Link};
@@ -50,6 +50,9 @@ pub(crate) struct Cluster {
     pub(crate) count: NodeCount,
     pub(crate) max_restarts: u32,
     pub(crate) grace: Duration,
+    pub(crate) policy: Policy,
+    /// The node rank whose workers fail at once, on whichever host.
+    pub(crate) bad_rank: Option<usize>,
     /// Every coordinator that there has been. Without etcd, the last has the job's address.
     pub(crate) servers: Vec<Server>,
     pub(crate) has_had_two_coordinators: bool,
@@ -154,6 +157,8 @@ impl Cluster {
             count: NodeCount { min, max },
             max_restarts: u32::MAX,
             grace: GRACE,
+            policy: Policy::default(),
+            bad_rank: None,
             servers: vec![Server::standalone()],
             has_had_two_coordinators: false,
             etcd: None,
@@ -181,7 +186,7 @@ impl Cluster {
                 max_restarts: self.max_restarts,
                 settle: SETTLE,
                 silence: SILENCE,
-                hang_after: None,
+                policy: self.policy.clone(),
                 has_workers: true,
                 unnamed: None,
             },
@@ -192,16 +197,19 @@ impl Cluster {
             rank: stated_rank,
             reports_progress: id.is_multiple_of(2),
         };
-        let supervisor = Supervisor::new(supervisor::Settings {
-            hello: Hello { process: process(id), workers: workers_of(id), role: String::new() },
-            grace: Some(self.grace),
-            stall_after: TIMEOUT,
-            hang_after: None,
-            finish_timeout: Duration::MAX,
-            is_distributed: true,
-            is_named: true,
-            has_standbys: id.is_multiple_of(2),
-        });
+        let supervisor = Supervisor::new(
+            supervisor::Settings {
+                hello: Hello { process: process(id), workers: workers_of(id), role: String::new() },
+                grace: Some(self.grace),
+                stall_after: TIMEOUT,
+                policy: self.policy.clone(),
+                finish_timeout: Duration::MAX,
+                is_distributed: true,
+                is_named: true,
+                has_standbys: id.is_multiple_of(2),
+            },
+            self.now,
+        );
         self.hosts.push(Host {
             node: Node::new(settings, self.now),
             launcher: Launcher::new(supervisor),
@@ -261,7 +269,11 @@ impl Cluster {
 
     /// Has one of the host's workers fail, if one is running.
     pub(crate) fn fail(&mut self, host: usize) {
-        for (round, rank) in self.hosts[host].launcher.end_workers(End::Failed, 1, self.now) {
+        self.fail_as(host, End::Failed);
+    }
+
+    pub(crate) fn fail_as(&mut self, host: usize, end: End) {
+        for (round, rank) in self.hosts[host].launcher.end_workers(end, 1, self.now) {
             self.rounds[round].failed_ranks.insert(rank);
         }
     }
@@ -421,6 +433,8 @@ impl Cluster {
                 self.close_round(id);
             }
             NodeAction::Settled(ending) => host.launcher.events.push(Event::Settled(ending)),
+            NodeAction::Excluded(why) => host.launcher.events.push(Event::Excluded(why)),
+            NodeAction::Pause(time) => host.launcher.events.push(Event::Pause(time)),
             NodeAction::Progress(_) => {}
             NodeAction::Commit(_) | NodeAction::Confirm(..) => {
                 unreachable!("an election takes {action:?}")

@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use musterpoint_proto::job::NodeAction;
 use musterpoint_proto::job::election::View;
-use musterpoint_proto::job::message::{Outcome, Standing};
+use musterpoint_proto::job::message::{Outcome, Policy, STEADY_AFTER, Standing};
 
 use super::Dice;
+use super::bad_host_cases::default_policy;
 use super::cluster::{
-    Cluster, Flaw, GRACE, Host, Leak, SETTLE, SILENCE, Server, State, TIMEOUT, Temper, trace,
+    Check, Cluster, Defect, End, Flaw, GRACE, Host, Leak, SETTLE, SILENCE, Server, State, TIMEOUT,
+    Temper, trace,
 };
+use crate::supervisor::health::RETRY_INTERVAL;
 
 const TEMPERS: [Temper; 5] = [
     Temper::Obeys,
@@ -42,6 +45,10 @@ pub(super) fn keep_their_promises(mode: Mode, flaw: Option<Flaw>, mut dice: Dice
     // One grace fits within the lease, and the other needs it extended.
     cluster.grace = dice.pick(&[GRACE, GRACE, 2 * SILENCE]);
     cluster.max_restarts = dice.pick(&[1, 3, u32::MAX, u32::MAX]);
+    if dice.one_in(2) {
+        let health_timeout = dice.one_in(2).then_some(SILENCE);
+        cluster.policy = Policy { health_timeout, max_pause: SETTLE, ..default_policy() };
+    }
     let states_ranks = dice.one_in(3);
     for _ in 0..dice.below(cluster.count.max + 2) {
         add_node(&mut cluster, states_ranks, dice);
@@ -58,6 +65,7 @@ pub(super) fn keep_their_promises(mode: Mode, flaw: Option<Flaw>, mut dice: Dice
     trace(cluster.now, format_args!("the faults end, but for stuck output"));
     cluster.heal();
     for host in 0..cluster.hosts.len() {
+        cluster.hosts[host].launcher.check = Check::Passes;
         if cluster.hosts[host].launcher.temper == Temper::Unkillable {
             cluster.set_temper(host, Temper::Ignores);
         }
@@ -79,6 +87,50 @@ pub(super) fn keep_their_promises(mode: Mode, flaw: Option<Flaw>, mut dice: Dice
     assert!(cluster.etcd.is_none_or(|etcd| etcd.keys == View::default()));
 }
 
+/// Some hosts fail in every round, and the good ones fail now and then for a while. With at least MIN
+/// good ones, the job comes to run on those alone, and stays there.
+pub(super) fn get_round_bad_hosts(mut dice: Dice) {
+    let (min, dice) = (1 + dice.below(3), &mut dice);
+    let mut cluster = Cluster::new(min, min + dice.pick(&[0, 0, 1, 3]));
+    if dice.one_in(4) {
+        cluster = cluster.with_etcd();
+    }
+    cluster.dice = Dice::seeded(dice.0.u64(..));
+    cluster.policy = Policy { max_pause: SETTLE, ..default_policy() };
+    let mut defects = vec![None; min + dice.below(2)];
+    defects.extend((0..=dice.below(3)).map(|_| {
+        let (end, within) =
+            (dice.pick(&[End::Failed, End::Failed, End::Broke]), dice.pick(&[1, 5, 40]));
+        Some(Defect { end, within: Duration::from_secs(within) })
+    }));
+    dice.0.shuffle(&mut defects);
+    trace(cluster.now, format_args!("{} nodes, with {defects:?}", cluster.count));
+    for &defect in &defects {
+        let host = cluster.start(None);
+        cluster.hosts[host].launcher.defect = defect;
+        cluster.run_for(SETTLE * dice.pick(&[0, 0, 3]));
+    }
+    for _ in 0..dice.below(8) {
+        cluster.run_for(SILENCE * dice.pick(&[1, 2, 5]));
+        match (dice.below(defects.len()), dice.below(5)) {
+            (_, 0) if cluster.etcd.is_none() && cluster.running().is_some() => {
+                cluster.server().stop();
+                cluster.servers.push(Server::standalone());
+            }
+            (host, 1) => cluster.fail_as(host, End::Broke),
+            (host, _) => cluster.fail(host),
+        }
+    }
+    let is_settled = |cluster: &Cluster| {
+        cluster.running().is_some_and(|store| {
+            store.slots.values().all(|&(host, _)| defects[host].is_none())
+                && store.formed_at.is_some_and(|at| cluster.now >= at + 4 * STEADY_AFTER)
+        })
+    };
+    let took = cluster.run_until(Duration::from_secs(3600), is_settled);
+    assert!(took.is_some(), "no round of good hosts has lasted, in {}", cluster.rounds.len());
+}
+
 fn add_node(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
     let is_free = |rank: &usize| {
         cluster.hosts.iter().all(|host| !host.is_alive() || host.stated_rank != Some(*rank))
@@ -96,7 +148,7 @@ fn inject_fault(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
     let elected = cluster.elected().filter(|host| alive.contains(host) && dice.one_in(2));
     let host = elected.unwrap_or_else(|| dice.pick(&alive));
     let toggle = |since: &mut Option<_>| *since = since.xor(Some(now));
-    let fault = if cluster.hosts[host].is_paused { dice.pick(&[0, 7, 7]) } else { dice.below(16) };
+    let fault = if cluster.hosts[host].is_paused { dice.pick(&[0, 7, 7]) } else { dice.below(18) };
     trace(now, format_args!("fault {fault} on host {host}"));
     match fault {
         0 => cluster.kill(host),
@@ -122,6 +174,11 @@ fn inject_fault(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
                 (victim, 1) => cluster.hosts[victim].is_frozen = true,
                 (victim, _) => toggle_cut(cluster, victim, dice),
             }
+        }
+        13 => cluster.fail_as(host, End::Broke),
+        14 => {
+            cluster.hosts[host].launcher.check =
+                dice.pick(&[Check::Passes, Check::Fails, Check::Hangs])
         }
         _ => cluster.heal(),
     }
@@ -168,7 +225,7 @@ fn hurt_etcd(cluster: &mut Cluster, dice: &mut Dice) {
 /// With enough nodes, one round comes to run, with as many of them as it can have.
 fn recovers(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
     let is_whole = |cluster: &Cluster| {
-        let most = cluster.alive().len().min(cluster.count.max);
+        let most = (cluster.alive().len() - excluded_count(cluster)).min(cluster.count.max);
         let working = cluster.hosts.iter().filter(|host| matches!(host.state, State::Working(..)));
         // A node that has not yet been made a spare would start a run of its own after this one.
         let is_known = |&host: &usize| *cluster.hosts[host].node.standing() != Standing::New;
@@ -176,7 +233,8 @@ fn recovers(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
             && cluster.alive().iter().all(is_known)
             && cluster.running().is_some_and(|store| store.round.size == most)
     };
-    let (start, limit) = (cluster.now, 3 * (SILENCE + cluster.grace + SETTLE));
+    let for_checks = cluster.policy.health_timeout.map_or(Duration::ZERO, |_| 2 * RETRY_INTERVAL);
+    let (start, limit) = (cluster.now, 3 * (SILENCE + cluster.grace + SETTLE) + for_checks);
     let mut end = start + limit;
     while cluster.now < end {
         while cluster.alive().len() < cluster.count.min {
@@ -199,6 +257,11 @@ fn recovers(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
     }
     let states: Vec<_> = cluster.hosts.iter().map(|host| &host.state).collect();
     panic!("no round has formed in time: {states:?}, {:?}", rosters(cluster));
+}
+
+fn excluded_count(cluster: &Cluster) -> usize {
+    let exclusions = cluster.running().map_or(&[][..], |store| &store.round.faults.exclusions);
+    exclusions.iter().filter(|each| cluster.hosts[each.node as usize].is_alive()).count()
 }
 
 fn rosters(cluster: &Cluster) -> Vec<String> {

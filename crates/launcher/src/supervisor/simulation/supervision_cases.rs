@@ -29,7 +29,7 @@ impl Case {
         self.cluster.hosts[host].cut_since = Some(self.cluster.now);
     }
 
-    fn has_said(&self, host: usize, text: &str) -> bool {
+    pub(super) fn has_said(&self, host: usize, text: &str) -> bool {
         self.cluster.hosts[host].launcher.said.iter().any(|said| said.contains(text))
     }
 

@@ -9,6 +9,7 @@
 //! ```
 
 mod admission;
+mod faults;
 mod forming;
 mod probes;
 mod rivals;
@@ -25,11 +26,13 @@ use hashbrown::HashMap;
 use musterpoint_util::{Printable, after};
 
 use self::forming::{Offer, Proposal};
-use super::nodes::{NodeEntry, NodeTable, Role};
+use super::nodes::{Fitness, NodeEntry, NodeTable, Role};
 use super::round::{LastRound, Phase};
 use super::{Outbox, Peer};
 use crate::job::history::History;
-use crate::job::message::{Announcement, JobCall, JobNotice, NodeCount, Outcome, Standing, Terms};
+use crate::job::message::{
+    Announcement, Growth, JobCall, JobNotice, NodeCount, Outcome, Standing, Terms,
+};
 
 /// How long a job with no nodes is remembered.
 const RETENTION: Duration = Duration::from_secs(24 * 3600);
@@ -113,7 +116,7 @@ impl Job {
     pub(super) fn cost_of(announcement: &Announcement) -> usize {
         let recorded = announcement.introduction.iter().map(|told| &told.recorded);
         let rounds = recorded.chain([&announcement.report.standing]).filter_map(Standing::round);
-        let slots = rounds.map(|round| round.size).max().unwrap_or(0);
+        let slots = rounds.map(|round| round.size + 2 * round.faults.cost()).max().unwrap_or(0);
         JOB_COST
             + announcement.job.len()
             + announcement.terms.text_len()
@@ -155,6 +158,11 @@ impl Job {
                 }
             }
             JobCall::Probed(id, reach) => self.take_probe(peer, id, reach, outbox, now),
+            JobCall::MayGrow => {
+                let is_due = self.could_grow_at().is_some_and(|at| now >= at);
+                let round = self.last.iter().filter(|_| is_due).map(|last| last.round.id);
+                round.for_each(|id| outbox.send(peer, &JobNotice::Grow(id)));
+            }
             JobCall::AskRoster => self.send_roster(peer, outbox, now),
             JobCall::Pong => self.refuse_contenders(peer, outbox),
             JobCall::History(rounds) if self.nodes.get(peer).is_some() => {
@@ -170,9 +178,12 @@ impl Job {
     /// Takes whatever step the job's state and the time allow.
     pub(super) fn advance(&mut self, outbox: &mut Outbox, now: Instant) {
         let _entered = self.span.clone().entered();
+        self.watch_faults(outbox, now);
         self.watch_running_round(outbox, now);
         self.end_stopping(outbox, now);
-        self.is_settled &= self.nodes.waiting_count() >= self.rules.terms.nodes.min;
+        let [ready, checking] =
+            [Fitness::Fit, Fitness::Checking].map(|f| self.nodes.waiting_count(f));
+        self.is_settled &= ready + checking >= self.rules.terms.nodes.min;
         if self.forms_at().is_some_and(|at| now >= at) {
             self.form(outbox, now);
         }
@@ -181,7 +192,11 @@ impl Job {
 
     pub(super) fn next_timeout(&self) -> Option<Instant> {
         let expiry = self.empty_since.map(|since| since + RETENTION);
-        [self.forms_at(), self.grows_at(), self.stops_at(), expiry].into_iter().flatten().min()
+        let faults = self.paused_until().or(self.trial_ends_at());
+        [self.forms_at(), self.grows_at(), self.stops_at(), faults, expiry]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub(super) fn can_be_forgotten(&self, now: Instant) -> bool {
@@ -200,16 +215,36 @@ impl Job {
 
     /// When the next round may form, unless that needs more than time.
     fn forms_at(&self) -> Option<Instant> {
-        let (waiting, NodeCount { min, max }) =
-            (self.nodes.waiting_count(), self.rules.terms.nodes);
-        let may_form = self.is_gathering() && waiting >= min && !self.awaits_answer();
+        let (ready, NodeCount { min, max }) =
+            (self.nodes.waiting_count(Fitness::Fit), self.rules.terms.nodes);
+        if !self.is_gathering()
+            || ready < min
+            || self.awaits_answer()
+            || self.paused_until().is_some()
+        {
+            return None;
+        }
+        let usable = ready - self.excluded_count();
+        // A member keeps its rank while it checks its health, and any node is better than none.
+        if self.nodes.count_with(Role::Survivor, Fitness::Checking) > 0
+            || (usable < max && self.nodes.waiting_count(Fitness::Checking) > 0)
+        {
+            return None;
+        }
         // A node with no rank should not take the place of one that is about to come and state it.
         let awaits_stated = min == max && (1..max).contains(&self.nodes.stating_count());
-        may_form.then(|| self.settles_at(self.is_settled || (waiting >= max && !awaits_stated)))
+        let settled = self.settles_at(self.is_settled || (usable >= max && !awaits_stated));
+        // Nor should one that is excluded, while a spare may still be looking for this coordinator.
+        let awaited = self.last.iter().filter(|_| usable < min).map(|last| last.awaited_until);
+        Some(awaited.fold(settled, Ord::max))
     }
 
     /// When the running round is to end for the sake of candidates, unless that needs more.
     fn grows_at(&self) -> Option<Instant> {
+        self.could_grow_at().filter(|_| self.rules.terms.policy.growth == Growth::Anytime)
+    }
+
+    fn could_grow_at(&self) -> Option<Instant> {
         let LastRound { round, phase, .. } = self.last.as_ref()?;
         let (candidates, max) = (self.nodes.count(Role::Candidate), self.rules.terms.nodes.max);
         // A member that cannot reach us would be lost to the next round.
@@ -296,8 +331,15 @@ impl Job {
         self.roster = None;
     }
 
-    /// Tells a waiting node whether a round is running without it.
+    /// Tells a waiting node whether it is excluded, and whether a round is running without it.
     fn tell(&mut self, peer: Peer, outbox: &mut Outbox) {
+        let exclusion = self.nodes.get(peer).and_then(|node| self.exclusion_of(node)).cloned();
+        self.nodes.update(peer, |node| {
+            if std::mem::replace(&mut node.is_excluded, exclusion.is_some()) || exclusion.is_some()
+            {
+                outbox.send(peer, &JobNotice::Excluded(exclusion));
+            }
+        });
         let Some(last @ LastRound { round, phase: Phase::Running { out_of_touch, .. }, .. }) =
             &self.last
         else {
@@ -312,8 +354,9 @@ impl Job {
             let can_probe = !round.is_loopback || node.coordinator.is_loopback();
             let probe = match is_in_touch {
                 true => {
-                    node.role = if can_probe { Role::Spare } else { Role::Candidate };
-                    can_probe && has_room
+                    node.role =
+                        if can_probe || node.is_out() { Role::Spare } else { Role::Candidate };
+                    can_probe && has_room && !node.is_out()
                 }
                 false => {
                     node.role == Role::Newcomer || (can_probe && last.absences.have_all_closed())

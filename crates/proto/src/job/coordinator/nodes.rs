@@ -7,12 +7,13 @@ use std::time::Instant;
 use hashbrown::HashMap;
 
 use super::Peer;
+use crate::job::message::Unfit;
 use crate::wire::Process;
 
 /// A node's place in the order of arrival.
 pub(super) type Arrival = u64;
 
-const NODE_COST: usize = 512;
+const NODE_COST: usize = 512 + Unfit::MAX_LEN;
 
 #[derive(Debug)]
 pub(super) struct NodeEntry {
@@ -29,6 +30,39 @@ pub(super) struct NodeEntry {
     pub(super) extended_until: Option<Instant>,
     /// The id of a lead that it could not reach.
     pub(super) cannot_reach: Option<u64>,
+    /// Why it says that it cannot take a rank.
+    pub(super) unfit: Option<Unfit>,
+    /// As it was last told.
+    pub(super) is_excluded: bool,
+}
+
+/// Whether a node could take a rank, as far as it is up to the node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fitness {
+    Fit,
+    /// It will know soon.
+    Checking,
+    Unfit,
+}
+
+impl NodeEntry {
+    pub(super) fn fitness(&self) -> Fitness {
+        match self.unfit {
+            None => Fitness::Fit,
+            Some(Unfit::Checking) => Fitness::Checking,
+            Some(Unfit::Stuck | Unfit::Unhealthy(_)) => Fitness::Unfit,
+        }
+    }
+
+    /// Whether no round is to grow for it.
+    pub(super) fn is_out(&self) -> bool {
+        self.is_excluded || self.unfit.is_some()
+    }
+
+    /// Whether it waits for a round, and could take a rank in it.
+    pub(super) fn is_ready(&self) -> bool {
+        self.role.is_waiting() && self.unfit.is_none()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,13 +77,15 @@ pub(super) enum Role {
     Member,
     /// It is back from the job's last round.
     Survivor,
-    /// It is not back from some other round, or cannot join a round yet.
+    /// It is not back from some other round.
     Straggler,
 }
 
 impl Role {
+    const WAITING: [Self; 4] = [Self::Newcomer, Self::Spare, Self::Candidate, Self::Survivor];
+
     pub(super) fn is_waiting(self) -> bool {
-        !matches!(self, Self::Member | Self::Straggler)
+        Self::WAITING.contains(&self)
     }
 }
 
@@ -60,8 +96,8 @@ pub(super) struct NodeTable {
     by_peer: HashMap<Peer, Arrival>,
     by_id: HashMap<u64, Arrival>,
     by_stated_rank: HashMap<usize, Arrival>,
-    /// How many have each [`Role`].
-    counts: [usize; 6],
+    /// How many have each [`Role`] and each [`Fitness`].
+    counts: [[usize; 3]; 6],
     cost: usize,
 }
 
@@ -79,11 +115,15 @@ impl NodeTable {
     }
 
     pub(super) fn count(&self, role: Role) -> usize {
-        self.counts[role as usize]
+        self.counts[role as usize].iter().sum()
     }
 
-    pub(super) fn waiting_count(&self) -> usize {
-        self.len() - self.count(Role::Member) - self.count(Role::Straggler)
+    pub(super) fn count_with(&self, role: Role, fitness: Fitness) -> usize {
+        self.counts[role as usize][fitness as usize]
+    }
+
+    pub(super) fn waiting_count(&self, fitness: Fitness) -> usize {
+        Role::WAITING.into_iter().map(|role| self.count_with(role, fitness)).sum()
     }
 
     /// How many state a rank.
@@ -98,6 +138,10 @@ impl NodeTable {
 
     pub(super) fn waiting(&self) -> impl Iterator<Item = &NodeEntry> {
         self.iter().filter(|node| node.role.is_waiting())
+    }
+
+    pub(super) fn ready(&self) -> impl Iterator<Item = &NodeEntry> {
+        self.iter().filter(|node| node.is_ready())
     }
 
     pub(super) fn get(&self, peer: Peer) -> Option<&NodeEntry> {
@@ -118,7 +162,7 @@ impl NodeTable {
         self.by_peer.insert(node.peer, self.arrivals);
         self.by_id.insert(node.id, self.arrivals);
         self.by_stated_rank.extend(node.stated_rank.map(|rank| (rank, self.arrivals)));
-        self.counts[node.role as usize] += 1;
+        self.counts[node.role as usize][node.fitness() as usize] += 1;
         self.cost += Self::cost_of(&node.process);
         self.all.insert(self.arrivals, node);
     }
@@ -127,7 +171,7 @@ impl NodeTable {
         let node = self.all.remove(&self.by_peer.remove(&peer)?)?;
         self.by_id.remove(&node.id);
         node.stated_rank.map(|rank| self.by_stated_rank.remove(&rank));
-        self.counts[node.role as usize] -= 1;
+        self.counts[node.role as usize][node.fitness() as usize] -= 1;
         self.cost -= Self::cost_of(&node.process);
         Some(node)
     }
@@ -135,9 +179,9 @@ impl NodeTable {
     /// `change` must leave the peer, the id, the process and the stated rank as they are.
     pub(super) fn update(&mut self, peer: Peer, change: impl FnOnce(&mut NodeEntry)) {
         if let Some(node) = self.by_peer.get(&peer).and_then(|arrival| self.all.get_mut(arrival)) {
-            self.counts[node.role as usize] -= 1;
+            self.counts[node.role as usize][node.fitness() as usize] -= 1;
             change(node);
-            self.counts[node.role as usize] += 1;
+            self.counts[node.role as usize][node.fitness() as usize] += 1;
         }
     }
 
@@ -145,7 +189,7 @@ impl NodeTable {
         self.counts = Default::default();
         for node in self.all.values_mut() {
             node.role = change(node.role);
-            self.counts[node.role as usize] += 1;
+            self.counts[node.role as usize][node.fitness() as usize] += 1;
         }
     }
 }

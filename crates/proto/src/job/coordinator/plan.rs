@@ -1,17 +1,33 @@
 //! Chooses the members of the next round, and their ranks.
 
-use super::nodes::{NodeEntry, NodeTable, Role};
-use crate::job::message::NodeCount;
+use hashbrown::HashSet;
 
-/// The members in the order of their ranks. At least `count.min` nodes must be waiting.
-pub(super) fn plan(nodes: &NodeTable, count: NodeCount) -> Vec<&NodeEntry> {
-    let everyone = assign_ranks(nodes.waiting().collect(), count);
+use super::nodes::{NodeEntry, NodeTable, Role};
+use crate::job::message::{Exclusion, NodeCount};
+
+/// The members in the order of their ranks. At least `count.min` nodes must be ready.
+pub(super) fn plan<'a>(
+    nodes: &'a NodeTable,
+    exclusions: &[Exclusion],
+    count: NodeCount,
+) -> Vec<&'a NodeEntry> {
+    let excluded = HashSet::<u64>::from_iter(exclusions.iter().map(|exclusion| exclusion.node));
+    let choose = |is_wanted: &dyn Fn(&NodeEntry) -> bool| {
+        let mut chosen: Vec<_> =
+            nodes.ready().filter(|node| is_wanted(node) && !excluded.contains(&node.id)).collect();
+        // The oldest first, so that each gets its turn: one that fails again becomes the newest.
+        let reserve = exclusions.iter().filter_map(|exclusion| nodes.with_id(exclusion.node));
+        let reserve = reserve.filter(|node| node.is_ready() && is_wanted(node));
+        chosen.extend(reserve.take(count.min.saturating_sub(chosen.len())));
+        chosen
+    };
+    let everyone = assign_ranks(choose(&|_| true), count);
     let is_cut_off = |node: &NodeEntry| node.cannot_reach == Some(everyone[0].id);
     if !everyone.iter().copied().any(is_cut_off) {
         return everyone;
     }
     // If too few are left without them, they all try again. The fault may have passed.
-    let reachable: Vec<_> = nodes.waiting().filter(|node| !is_cut_off(node)).collect();
+    let reachable = choose(&|node| !is_cut_off(node));
     if reachable.len() >= count.min { assign_ranks(reachable, count) } else { everyone }
 }
 

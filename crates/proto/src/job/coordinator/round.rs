@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use musterpoint_util::after;
 
 use super::absences::Absences;
-use crate::job::message::{Ending, NodeReport, RoundInfo, Standing, Success};
+use crate::job::message::{Ending, Faults, NodeReport, RoundInfo, Standing, Success};
 use crate::wire::{Departure, Process};
 
 /// How many members that have gone are remembered by name.
@@ -18,6 +18,8 @@ const REDIAL_TIME: Duration = Duration::from_secs(2);
 pub(super) struct LastRound {
     pub(super) round: RoundInfo,
     pub(super) phase: Phase,
+    /// The round's own, with what has been learnt since it formed.
+    pub(super) faults: Faults,
     /// The ending that counts so far, and since when the round is known to be over.
     pub(super) ending: Option<(Ending, Weight, Instant)>,
     pub(super) absences: Absences,
@@ -47,7 +49,7 @@ pub(super) enum Phase {
     /// A member has said that it has ended, and the others have until `deadline` to come back.
     Stopping { deadline: Instant },
     /// `restarts` is the count for the next round.
-    Over { restarts: u32 },
+    Over { restarts: u32, paused_until: Option<Instant> },
 }
 
 /// Members can disagree on how a round has ended if one is cut off. The greatest of these counts.
@@ -65,6 +67,7 @@ impl LastRound {
     pub(super) fn formed(round: RoundInfo, now: Instant) -> Self {
         Self {
             phase: Phase::Running { out_of_touch: None, is_asked_to_grow: false },
+            faults: Faults::clone(&round.faults),
             ending: None,
             absences: Absences::none(round.size),
             awaited_until: now,
@@ -99,7 +102,11 @@ impl LastRound {
     pub(super) fn cost(&self) -> usize {
         let names: usize = self.gone.values().map(|process| process.host.len()).sum();
         let ending = self.ending().map_or(0, Ending::len);
-        self.absences.cost() + self.round.address.len() + ending + names
+        self.absences.cost()
+            + self.round.address.len()
+            + ending
+            + names
+            + 2 * self.round.faults.cost().max(self.faults.cost())
     }
 
     pub(super) fn is_running(&self) -> bool {

@@ -16,7 +16,7 @@ pub enum Ending {
     #[error("more nodes have come")]
     Grown,
     #[error("node {rank} ({process}) failed: {}", Printable(reason.as_bytes()))]
-    Failed { rank: usize, process: Process, reason: String, data: Bytes },
+    Failed { rank: usize, process: Process, reason: String, data: Bytes, blame: Blame },
     #[error("node {rank} ({process}) {}", describe(how))]
     Lost { rank: usize, process: Process, how: Departure },
     /// Its group has failed in some other way, as when a collective timed out.
@@ -32,6 +32,49 @@ pub enum Ending {
     Displaced,
 }
 
+/// What is to come of a failure.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Blame {
+    /// The evidence points at no single node.
+    Nobody,
+    /// No restart could help.
+    Fatal,
+    /// It points at the node with this rank.
+    Node(usize, NodeFault),
+}
+
+/// What is wrong with a node that is to blame.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NodeFault {
+    /// It may be the node, its rank's work, or chance.
+    Unspecified,
+    /// A device of its host has failed.
+    Hardware,
+    /// It is new to the job, and its workers have failed at once.
+    Newcomer,
+}
+
+/// Why a node cannot take a rank now.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Unfit {
+    #[error("it has processes that SIGKILL has not ended")]
+    Stuck,
+    #[error("its health check is running")]
+    Checking,
+    #[error("its health check {}", Printable(.0.as_bytes()))]
+    Unhealthy(String),
+}
+
+impl Unfit {
+    /// The longest account of a health check.
+    pub const MAX_LEN: usize = 256;
+
+    pub(super) fn is_valid(&self) -> bool {
+        !matches!(self, Self::Unhealthy(text) if text.len() > Self::MAX_LEN)
+    }
+}
+
 /// Why a round did not form.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
@@ -44,6 +87,8 @@ pub enum Obstacle {
     EtcdSilent,
     #[error("etcd has another round")]
     EtcdDisagrees,
+    #[error("node {0} has failed its health check")]
+    Unhealthy(usize),
     /// The error with which a member's join has failed.
     #[error("{}", Printable(.0.as_bytes()))]
     Join(String),
@@ -59,9 +104,19 @@ fn describe(how: &Departure) -> String {
 }
 
 impl Ending {
-    /// Whether it uses up a restart.
+    /// Whether something has gone wrong in a round that had begun.
     pub fn is_failure(&self) -> bool {
         matches!(self, Self::Failed { .. } | Self::Lost { .. } | Self::Broken(_))
+    }
+
+    /// A newcomer's failure is no reason to bring the job nearer to its end.
+    pub fn uses_restart(&self) -> bool {
+        self.is_failure() && !matches!(self.blame(), Blame::Node(_, NodeFault::Newcomer))
+    }
+
+    /// What is to come of it.
+    pub fn blame(&self) -> Blame {
+        if let Self::Failed { blame, .. } = *self { blame } else { Blame::Nobody }
     }
 
     /// Whether a member has only fallen silent. It may have seen the round end otherwise.
@@ -104,7 +159,7 @@ impl Ending {
 pub enum Outcome {
     #[error("every node has finished")]
     Succeeded,
-    #[error("{0}; no restart is left")]
+    #[error("{0}; {why}", why = if .0.blame() == Blame::Fatal { "that is fatal" } else { "no restart is left" })]
     Failed(Ending),
     #[error("another run of the job has taken this one's place")]
     Superseded,

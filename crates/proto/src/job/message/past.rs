@@ -31,7 +31,7 @@ pub struct PastRound {
 pub struct PastEnd {
     /// How long ago it was.
     pub age: Duration,
-    /// Whether it used up a restart.
+    /// Whether it was a failure.
     pub is_failure: bool,
     /// The cause.
     pub text: String,

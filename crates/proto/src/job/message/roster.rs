@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::NodeCount;
+use super::{NodeCount, Unfit};
 use crate::ranks::Ranks;
 use crate::wire::Process;
 
@@ -22,6 +22,8 @@ pub struct Roster {
     pub(crate) not_back: Vec<(usize, Process)>,
     /// A few nodes that could not reach the last lead.
     pub(crate) cut_off: Vec<Process>,
+    /// A few nodes that have come and are not counted.
+    pub(crate) unfit: Vec<(Process, Unfit)>,
     pub(crate) stage: Stage,
 }
 
@@ -32,11 +34,12 @@ pub(crate) enum Stage {
     OutOfTouch { number: u64 },
     Stopping { number: u64 },
     InDoubt { number: u64 },
+    Pausing { number: u64 },
 }
 
 impl fmt::Display for Roster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { nodes, present, named, missing, not_back, cut_off, stage } = self;
+        let Self { nodes, present, named, missing, not_back, cut_off, unfit, stage } = self;
         match stage {
             Stage::Gathering => {}
             Stage::Running { number, size } => {
@@ -60,6 +63,9 @@ impl fmt::Display for Roster {
                 );
             }
             Stage::Stopping { number } => write!(f, "round {number} is stopping; ")?,
+            Stage::Pausing { number } => {
+                write!(f, "pausing, since round {number} has failed soon after its start too; ")?
+            }
         }
         write!(
             f,
@@ -82,7 +88,14 @@ impl fmt::Display for Roster {
             )?;
         }
         write_list(f, "; not back: ", not_back.iter().map(|(rank, p)| name(Some(*rank), p)))?;
-        write_list(f, "; cannot reach node 0: ", cut_off.iter().map(|process| name(None, process)))
+        write_list(
+            f,
+            "; cannot reach node 0: ",
+            cut_off.iter().map(|process| name(None, process)),
+        )?;
+        unfit
+            .iter()
+            .try_for_each(|(process, why)| write!(f, "; ({process}) stays out, since {why}"))
     }
 }
 

@@ -7,7 +7,7 @@ use musterpoint_util::Printable;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::NodeCount;
+use super::{NodeCount, Policy};
 use crate::wire::MAX_TEXT_LEN;
 
 /// The settings that count for the whole job.
@@ -21,8 +21,8 @@ pub struct Terms {
     pub settle: Duration,
     /// How long a node may be out of reach.
     pub silence: Duration,
-    /// How long all workers may print nothing.
-    pub hang_after: Option<Duration>,
+    /// What the job does about trouble.
+    pub policy: Policy,
     /// Whether the nodes run workers on the round's lease, so that the next round has to wait for that.
     pub has_workers: bool,
     /// What tells the job from others, if nobody has named it.
@@ -55,16 +55,18 @@ pub enum Difference {
     Restarts([u32; 2]),
     Settle([Duration; 2]),
     Silence([Duration; 2]),
-    HangAfter([Option<Duration>; 2]),
+    /// A flag of the [`Policy`], with its value.
+    Flag([String; 2]),
 }
 
 impl Terms {
     pub(crate) fn is_valid(&self) -> bool {
         self.unnamed.as_ref().is_none_or(|own| own.text_len() <= 2 * MAX_TEXT_LEN)
+            && self.policy.text_len() <= 2 * Policy::MAX_PATTERN_LEN
     }
 
     pub(crate) fn text_len(&self) -> usize {
-        self.unnamed.as_ref().map_or(0, Fingerprint::text_len)
+        self.unnamed.as_ref().map_or(0, Fingerprint::text_len) + self.policy.text_len()
     }
 
     pub(super) fn forget_user(&mut self) {
@@ -84,7 +86,10 @@ impl Terms {
             .or(pair(self.max_restarts, other.max_restarts).map(Difference::Restarts))
             .or(pair(self.settle, other.settle).map(Difference::Settle))
             .or(pair(self.silence, other.silence).map(Difference::Silence))
-            .or(pair(self.hang_after, other.hang_after).map(Difference::HangAfter))
+            .or_else(|| {
+                let mut flags = self.policy.flags().into_iter().zip(other.policy.flags());
+                flags.find_map(|(own, other)| pair(own, other)).map(Difference::Flag)
+            })
     }
 }
 
@@ -135,12 +140,8 @@ impl Difference {
             let texts = texts.each_ref().map(|text| format!("\"{}\"", Printable(text.as_bytes())));
             format!("{}, {NAME_IT}", differ(verb, texts))
         };
-        let setting = |name: &str, values: [String; 2]| {
-            format!(
-                "{}; give every node the same",
-                differ("has", values.map(|v| format!("{name} {v}")))
-            )
-        };
+        let same = |flags| format!("{}; give every node the same", differ("has", flags));
+        let setting = |name: &str, values: [String; 2]| same(values.map(|v| format!("{name} {v}")));
         let time = |time: Duration| format!("{time:?}");
         match self {
             Self::Launcher => {
@@ -173,8 +174,8 @@ impl Difference {
             }
             Self::Settle(times) => setting("--settle", times.map(time)),
             Self::Silence(times) => setting("--silence", times.map(time)),
-            Self::HangAfter(times) => {
-                setting("--hang-after", times.map(|t| t.map_or("unset".into(), time)))
+            Self::Flag(flags) => {
+                same(flags.each_ref().map(|f| Printable(f.as_bytes()).to_string()))
             }
         }
     }

@@ -3,11 +3,14 @@
 use std::time::{Duration, Instant};
 
 use super::{Membership, Node, NodeAction, RoundBreak};
-use crate::job::message::{Ending, JobCall, RoundCall, RoundId, RoundNotice, Success};
+use crate::job::message::{Ending, Growth, JobCall, RoundCall, RoundId, RoundNotice, Success};
 use crate::wire::{Departure, ProtocolViolation};
 
 /// A lease is extended again when this part of the last extension has passed.
 const EXTENSIONS_PER_TERM: u32 = 5;
+
+/// An offer to grow holds for this long. Later, the workers may have begun what must not be cut short.
+const GROWTH_WINDOW: Duration = Duration::from_secs(1);
 
 /// Once a round is over, its store renews no lease. The coordinator then extends it, so that the
 /// workers can have their whole grace.
@@ -54,6 +57,14 @@ impl Node {
         }
     }
 
+    /// This is a good moment for the round to end, if more nodes can join.
+    pub fn offer_growth(&mut self, now: Instant) {
+        if self.running().is_some() && !self.has_offered_growth(now) {
+            self.growth_offered = Some(now);
+            self.send(JobCall::MayGrow);
+        }
+    }
+
     /// The workers are being stopped because the lease is running out, so the round has to end.
     pub fn lapse(&mut self, now: Instant) {
         if let Some(membership) = self.running() {
@@ -92,6 +103,12 @@ impl Node {
     /// The next call to write to the round's store.
     pub fn poll_round_transmit(&mut self) -> Option<RoundCall> {
         self.running()?.calls.pop_front()
+    }
+
+    pub(super) fn grow(&mut self, id: RoundId, now: Instant) {
+        if self.settings.terms.policy.growth == Growth::Anytime || self.has_offered_growth(now) {
+            self.ask_to_end(id, Ending::Grown);
+        }
     }
 
     pub(super) fn ask_to_end(&mut self, id: RoundId, ending: Ending) {
@@ -136,6 +153,10 @@ impl Node {
             self.extension = Extension::AskedAt(now);
             self.send(JobCall::Extend);
         }
+    }
+
+    fn has_offered_growth(&self, now: Instant) -> bool {
+        self.growth_offered.is_some_and(|at| now < at + GROWTH_WINDOW)
     }
 
     fn want_extension(&mut self, now: Instant) {

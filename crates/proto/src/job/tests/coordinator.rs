@@ -310,7 +310,7 @@ fn spares_hear_at_once_of_a_rounds_end_and_its_members_which_ending_counts() {
 fn a_node_that_stays_out_and_a_rival_that_has_gone_do_not_count() {
     let mut script = Script::running(2, 2);
     let back = Standing::Back(script.round.clone(), 1, Ending::Grown);
-    script.announce(1, NodeReport { stays_out: true, ..back.into() });
+    script.announce(1, NodeReport { unfit: Some(Unfit::Stuck), ..back.into() });
     script.come_back(0, Ending::Grown);
     assert_eq!(script.next_round(), None);
 
@@ -431,7 +431,11 @@ fn a_newcomer_that_differs_in_a_setting_of_the_whole_job_is_told_both_values() {
         (Terms { max_restarts: 3, ..terms() }, "--restarts 3", "--restarts 9"),
         (Terms { settle: SECOND, ..terms() }, "--settle 1s", "--settle 1000s"),
         (Terms { silence: SECOND, ..terms() }, "--silence 1s", "--silence 100s"),
-        (Terms { hang_after: Some(SECOND), ..terms() }, "--hang-after 1s", "--hang-after unset"),
+        (
+            Terms { policy: Policy { hang_after: Some(SECOND), ..Policy::default() }, ..terms() },
+            "--hang-after 1s",
+            "--hang-after unset",
+        ),
     ] {
         let said = refusal(terms(), second, true).unwrap();
         assert!(

@@ -11,20 +11,27 @@ use musterpoint_proto::server::{Config, Store};
 use nix::sys::signal::Signal::{self, SIGKILL, SIGTERM};
 
 use super::rounds::Upward;
-use super::{Cluster, Flaw, GRACE, State, trace};
+use super::{Cluster, Flaw, GRACE, State, TICK, trace};
 use crate::diagnosis::evidence::{Exit, ExitReport};
 use crate::diagnosis::symptom::Symptom;
 use crate::supervisor::WorkerEnd;
-use crate::supervisor::{Action, Event, Fault, JobEnd, Notice, Supervisor};
+use crate::supervisor::{Action, Event, Fault, JobEnd, Notice, Sequel, Supervisor};
 
 pub(crate) struct Launcher {
     pub(super) supervisor: Supervisor,
     /// What has happened, and has yet to be passed on.
-    pub(super) events: Vec<Event>,
+    pub(crate) events: Vec<Event>,
     /// Those of the newest round that has started any.
     pub(crate) workers: Vec<Worker>,
     /// How the next workers take SIGTERM.
     pub(crate) temper: Temper,
+    pub(crate) defect: Option<Defect>,
+    /// When that is next to show.
+    fails_at: Option<Instant>,
+    pub(crate) check: Check,
+    /// How many health checks it has begun, and whether the last has yet to end.
+    pub(crate) checks: usize,
+    is_checking: bool,
     pub(crate) is_output_stuck: bool,
     pub(crate) said: Vec<String>,
     pub(crate) exit_code: Option<u8>,
@@ -46,6 +53,22 @@ pub(crate) enum Temper {
     Unkillable,
 }
 
+/// In each round, a worker of the host ends so, after a random time of up to `within`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Defect {
+    pub(crate) end: End,
+    pub(crate) within: Duration,
+}
+
+/// What the host's health check does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Check {
+    Passes,
+    Fails,
+    /// Not even SIGKILL ends it.
+    Hangs,
+}
+
 #[derive(Debug)]
 pub(crate) struct Worker {
     /// An index into the rounds.
@@ -61,6 +84,8 @@ pub(crate) struct Worker {
 pub(crate) enum End {
     Succeeded,
     Failed,
+    /// It has failed for its host's hardware.
+    Broke,
     /// It has failed for the loss of a peer.
     Complained,
     Saved,
@@ -74,6 +99,11 @@ impl Launcher {
             events: Vec::new(),
             workers: Vec::new(),
             temper: Temper::Obeys,
+            defect: None,
+            fails_at: None,
+            check: Check::Passes,
+            checks: 0,
+            is_checking: false,
             is_output_stuck: false,
             said: Vec::new(),
             exit_code: None,
@@ -133,6 +163,7 @@ impl Worker {
         let (exit, symptom) = match self.ended {
             Some((End::Succeeded, _)) => (Some(Exit(0)), Symptom::Own),
             Some((End::Failed, _)) => (Some(Exit(7 << 8)), Symptom::Own),
+            Some((End::Broke, _)) => (Some(Exit(1 << 8)), Symptom::Hardware),
             Some((End::Complained, _)) => (Some(Exit(1 << 8)), Symptom::LostPeer),
             Some((End::Saved | End::Signalled, _)) | None => (None, Symptom::Own),
         };
@@ -159,6 +190,16 @@ impl Cluster {
         if launcher.workers.iter().any(has_lost_peer) && self.dice.one_in(8) {
             launcher.end_workers(End::Complained, 1, now);
         }
+        let is_due = launcher.fails_at.take_if(|at| now >= *at).is_some();
+        match (launcher.defect, &self.hosts[host].state) {
+            (Some(defect), _) if is_due => self.fail_as(host, defect.end),
+            (_, &State::Working(round, rank))
+                if self.bad_rank == Some(rank) && self.rounds[round].failed_ranks.is_empty() =>
+            {
+                self.fail(host)
+            }
+            _ => {}
+        }
     }
 
     pub(super) fn run_supervisor(&mut self, host: usize) {
@@ -168,7 +209,7 @@ impl Cluster {
                 let how = match end {
                     End::Succeeded | End::Saved => WorkerEnd::Succeeded,
                     End::Complained => WorkerEnd::Complained,
-                    End::Failed | End::Signalled => WorkerEnd::Failed,
+                    End::Failed | End::Broke | End::Signalled => WorkerEnd::Failed,
                 };
                 launcher.events.push(Event::WorkerExited { rank: worker.rank, how });
                 worker.is_reaped = true;
@@ -177,6 +218,12 @@ impl Cluster {
         if launcher.is_stopping && launcher.workers.iter().all(|worker| worker.is_reaped) {
             launcher.is_stopping = false;
             launcher.events.push(Event::ProcessesGone);
+        }
+        if launcher.is_checking && launcher.check != Check::Hangs && self.dice.one_in(4) {
+            let result =
+                if launcher.check == Check::Passes { Ok(()) } else { Err("has failed".into()) };
+            launcher.is_checking = false;
+            launcher.events.push(Event::HealthChecked(result));
         }
         if launcher.is_flushing && !launcher.is_output_stuck {
             launcher.events.push(Event::OutputWritten { is_complete: true });
@@ -237,7 +284,14 @@ impl Cluster {
                     host.state = State::Waiting;
                 }
             }
-            Action::StayOut => node.stay_out(now),
+            Action::StayOut(why) => node.stay_out(why, now),
+            Action::OfferGrowth => node.offer_growth(now),
+            Action::CheckHealth => {
+                assert!(!launcher.is_checking, "host {id} runs two health checks at once");
+                (launcher.is_checking, launcher.checks) = (true, launcher.checks + 1);
+            }
+            Action::KillHealthCheck | Action::SaveStacks(..) => {}
+            Action::AwaitDumps => launcher.events.push(Event::DumpsWritten),
             Action::Leave => host.leaves_by = is_in_job.then(|| now + GRACE / 2),
 
             Action::OpenRelay => self.send_up(id, Upward::OpenRelay),
@@ -260,6 +314,8 @@ impl Cluster {
                 let are_gone = launcher.workers.drain(..).all(|worker| worker.ended.is_some());
                 assert!(are_gone, "host {id} begins a round on top of a worker of its last");
                 launcher.ranks = placement.ranks();
+                let delay = |defect: Defect| defect.within.mul_f64(self.dice.0.f64());
+                launcher.fails_at = launcher.defect.map(delay).map(|delay| now + 4 * TICK + delay);
                 launcher.events.push(Event::Prepared);
             }
             Action::StartWorker { rank, not_after } => {
@@ -293,7 +349,8 @@ impl Cluster {
 
             Action::Say(notice) => {
                 launcher.said.push(notice.to_string());
-                if let Notice::Verdict { verdict, restart: Some(_) } = notice {
+                if let Notice::Verdict(verdict, Sequel::Restart(..) | Sequel::FreeRestart) = notice
+                {
                     self.check_verdict(id, &verdict);
                 }
             }

@@ -99,7 +99,7 @@ impl Job {
         let is_its_round = |last: &&mut LastRound| report.standing.round() == Some(&last.round);
         let (last, rank) = (self.last.as_mut().filter(is_its_round), report.standing.rank());
         let was_running = last.as_ref().is_some_and(|last| last.is_running());
-        let (mut cannot_reach, stays_out) = (None, report.stays_out);
+        let (mut cannot_reach, unfit) = (None, report.unfit.take());
         let role = match (&report.standing, last) {
             (Standing::New, _) => Role::Newcomer,
             (&Standing::Member(_, rank), Some(last)) => {
@@ -124,8 +124,11 @@ impl Job {
             (Standing::Back(..) | Standing::Spare(_), _) => Role::Spare,
         };
         let has_ended = was_running && role == Role::Survivor;
-        let role = if stays_out { Role::Straggler } else { role };
         self.nodes.update(peer, |node| {
+            if node.unfit.is_some() && unfit.is_none() && role != Role::Survivor {
+                self.last_arrival = now;
+            }
+            node.unfit = unfit;
             (node.role, node.last_rank, node.cannot_reach) = (role, rank, cannot_reach);
         });
         match role {
@@ -155,6 +158,8 @@ impl Job {
             last_rank: None,
             cannot_reach: None,
             extended_until: None,
+            unfit: None,
+            is_excluded: false,
         });
         self.take_report(peer, report, outbox, now);
     }

@@ -34,7 +34,7 @@ impl Job {
     }
 
     pub(super) fn form(&mut self, outbox: &mut Outbox, now: Instant) {
-        let members = plan(&self.nodes, self.rules.terms.nodes);
+        let members = plan(&self.nodes, self.exclusions(), self.rules.terms.nodes);
         // Spares count too, since they have to probe the store.
         let coordinator =
             self.nodes.iter().map(|node| node.coordinator).find(|ip| !ip.is_loopback());
@@ -51,7 +51,7 @@ impl Job {
             }
         };
         let (run, number, restarts, max_restarts) = match &self.last {
-            Some(LastRound { round, phase: Phase::Over { restarts }, .. })
+            Some(LastRound { round, phase: Phase::Over { restarts, .. }, .. })
                 if !self.is_new_run() =>
             {
                 (round.id.run, round.id.number.saturating_add(1), *restarts, round.max_restarts)
@@ -60,8 +60,18 @@ impl Job {
         };
         let id = RoundId { run, number, lead: lead.id };
         let (lead, silence) = (lead.process.clone(), self.rules.terms.silence);
-        let round =
-            RoundInfo { id, lead, size, restarts, max_restarts, silence, address, is_loopback };
+        let faults = Box::new(self.faults_with(&members));
+        let round = RoundInfo {
+            id,
+            lead,
+            size,
+            restarts,
+            max_restarts,
+            silence,
+            address,
+            is_loopback,
+            faults,
+        };
         let members: Vec<_> = members.iter().map(|node| node.id).collect();
         if self.is_new_run() {
             self.forget_run(Outcome::Superseded);
@@ -96,8 +106,9 @@ impl Job {
                 last.absences.note_lost(rank, None);
                 continue;
             };
-            self.nodes
-                .update(peer, |node| (node.role, node.last_rank) = (Role::Member, Some(rank)));
+            self.nodes.update(peer, |node| {
+                (node.role, node.last_rank, node.is_excluded) = (Role::Member, Some(rank), false);
+            });
             outbox.send(peer, &JobNotice::Assigned(round.clone(), rank));
             keepers.extend((keepers.len() < HISTORY_KEEPERS).then_some(peer));
         }

@@ -24,7 +24,8 @@ impl Job {
         let Some(since) = out_of_touch else {
             if let Some(Role::Spare | Role::Candidate) = role {
                 self.nodes.update(peer, |node| {
-                    node.role = if is_reached { Role::Candidate } else { Role::Spare };
+                    node.role =
+                        if is_reached && !node.is_out() { Role::Candidate } else { Role::Spare };
                     node.cannot_reach = (!is_reached).then_some(id.lead);
                 });
             }

@@ -31,7 +31,7 @@ impl Job {
         };
         let count = self.rules.terms.nodes;
         let mut named: Vec<_> =
-            self.nodes.waiting().map(|node| (rank_of(node), &node.process)).collect();
+            self.nodes.ready().map(|node| (rank_of(node), &node.process)).collect();
         named.sort_by_key(|(rank, _)| rank.unwrap_or(usize::MAX));
 
         // A node with no rank could take any, so then none can be called missing.
@@ -47,6 +47,10 @@ impl Job {
         let stopping = self.nodes.iter().filter(|node| node.role == Role::Member);
         let stopping = stopping.filter_map(|node| Some((node.last_rank?, node.process.clone())));
         let cut_off = self.nodes.waiting().filter(|node| node.cannot_reach.is_some());
+        let unfit = self
+            .nodes
+            .waiting()
+            .filter_map(|node| Some((node.process.clone(), node.unfit.clone()?)));
         Roster {
             nodes: count,
             present: named.len(),
@@ -54,6 +58,7 @@ impl Job {
             missing,
             not_back: gone.chain(stopping).take(NAMES_KEPT).collect(),
             cut_off: cut_off.take(NAMES_KEPT).map(|node| node.process.clone()).collect(),
+            unfit: unfit.take(NAMES_KEPT).collect(),
             stage: self.stage(),
         }
     }
@@ -70,6 +75,7 @@ impl Job {
             Phase::Running { .. } => Stage::OutOfTouch { number },
             Phase::Stopping { .. } if last.is_in_doubt() => Stage::InDoubt { number },
             Phase::Stopping { .. } => Stage::Stopping { number },
+            Phase::Over { paused_until: Some(_), .. } => Stage::Pausing { number },
             Phase::Over { .. } => Stage::Gathering,
         }
     }

@@ -28,6 +28,8 @@ impl Job {
             state: match node.role {
                 Role::Member if state == JobState::Running => NodeState::Member,
                 Role::Member | Role::Straggler => NodeState::Stopping,
+                _ if self.exclusion_of(node).is_some() => NodeState::Excluded,
+                _ if node.unfit.is_some() => NodeState::Unfit,
                 _ if state == JobState::Running => NodeState::Spare,
                 _ => NodeState::Waiting,
             },
@@ -35,6 +37,8 @@ impl Job {
                 .last_rank
                 .filter(|_| matches!(node.role, Role::Member | Role::Survivor))
                 .or(node.stated_rank),
+            reason: (self.exclusion_of(node).map(ToString::to_string))
+                .or(node.unfit.as_ref().map(ToString::to_string)),
         };
         let members = self.nodes.iter().filter(|node| !node.role.is_waiting());
         let mut nodes: Vec<_> =

@@ -86,11 +86,14 @@ impl Job {
         if let Some(outcome) = last.round.outcome(&ending) {
             return self.end_run(outcome, outbox, now);
         }
-        let restarts = last.round.restarts + u32::from(ending.is_failure());
-        (last.phase, self.is_settled, self.roster) = (Phase::Over { restarts }, true, None);
+        let (id, restarts) =
+            (last.round.id, last.round.restarts + u32::from(ending.uses_restart()));
+        let paused_until = self.learn(&ending, outbox, now);
+        self.last.iter_mut().for_each(|last| last.phase = Phase::Over { restarts, paused_until });
+        (self.is_settled, self.roster) = (true, None);
         let survivors = self.nodes.iter().filter(|node| node.role == Role::Survivor);
         if ending.is_silence() {
-            let settled = JobNotice::Settled(last.round.id, ending);
+            let settled = JobNotice::Settled(id, ending);
             outbox.send_all(survivors.map(|node| node.peer), &settled);
         }
     }
