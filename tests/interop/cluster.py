@@ -13,16 +13,16 @@ NAMES = ["leader", "node-a", "node-b", "node-c"]
 class Cluster:
     """Needs private network and mount namespaces. All of it ends with `cleanup`."""
 
-    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
+    def __init__(self, folder: Path, cleanup: ExitStack, names: list[str] = NAMES) -> None:
         self.folder = folder
         os.makedirs("/run/netns", exist_ok=True)
         run("mount", "-t", "tmpfs", "tmpfs", "/run/netns")
         cleanup.callback(run, "umount", "--lazy", "/run/netns")
         run(*f"ip link add {BRIDGE} up type bridge mcast_snooping 0".split())
         cleanup.callback(run, "ip", "link", "delete", BRIDGE)
-        self.hosts = {name: Host(index, cleanup) for index, name in enumerate(NAMES, 1)}
+        self.hosts = {name: Host(index, cleanup) for index, name in enumerate(names, 1)}
         (folder / "nsswitch.conf").write_text("passwd: files\nhosts: files\n")
-        for name in NAMES:
+        for name in names:
             # As on Debian, the leader's name is a loopback address on the leader itself.
             addresses = {other: host.ipv4 for other, host in self.hosts.items()}
             addresses |= {"localhost": "127.0.0.1"} | ({name: "127.0.1.1"} if name == "leader" else {})

@@ -15,6 +15,9 @@ pub(crate) struct PolicyOptions {
     /// Show the stacks and fail the round once no rank has printed anything for this long
     #[arg(long, value_name = "DURATION", value_parser = time_limit)]
     hang_after: Option<Duration>,
+    /// Find no hang in this first part of each round, so that --hang-after can be shorter than the start
+    #[arg(long, value_name = "DURATION", value_parser = duration, requires = "hang_after")]
+    startup: Option<Duration>,
     /// Count only lines that match for --hang-after
     #[arg(long, value_name = "REGEX", allow_hyphen_values = true, value_parser = pattern, requires = "hang_after")]
     progress: Option<String>,
@@ -46,6 +49,7 @@ impl PolicyOptions {
         let otherwise = if self.no_growth { Growth::Never } else { Growth::Anytime };
         Policy {
             hang_after: self.hang_after,
+            startup: self.startup.unwrap_or_default(),
             progress: self.progress.clone(),
             fatal_exit_codes: self.fatal_exit_codes.iter().flatten().copied().collect(),
             max_pause: self.max_pause,

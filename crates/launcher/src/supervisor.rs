@@ -421,6 +421,7 @@ impl Context {
             hang_after: policy
                 .hang_after
                 .map(|time| Quiet { time, has_pattern: policy.progress.is_some() }),
+            startup: policy.startup,
             hello_timeout: self.hello_timeout(),
             patience: self.patience(),
             names_hosts: is_distributed,

@@ -79,18 +79,17 @@ fn accused(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
     workers.iter().any(|w| w.rank == rank).then(|| Finding::of(rank, Cause::Accused(error), doubt))
 }
 
-/// The rank that every failure so far is put down to by our own library.
+/// The rank that our own library puts every other failure down to. Later failures may list earlier ones too.
 fn missed(failed: &[&ExitReport], workers: &[ExitReport]) -> Option<Finding> {
-    let ranks = failed[0]
-        .missed
-        .as_ref()
-        .filter(|_| failed.iter().all(|w| w.missed == failed[0].missed))?;
-    let mut absent = workers.iter().filter(|worker| ranks.contains(worker.rank));
-    let culprit = absent.next()?;
+    let lists = |by: &ExitReport, rank| by.missed.as_ref().is_some_and(|ranks| ranks.contains(rank));
+    let mut absent = workers.iter().filter(|worker| lists(failed[0], worker.rank));
+    let culprit = absent.next().filter(|own| failed.iter().all(|w| w.rank == own.rank || lists(w, own.rank)))?;
     let others = some_of(absent.map(|worker| worker.rank)).map(Doubt::MissingToo);
     // It may have been held up by a third rank, in some other library.
     let doubt = others.or((!culprit.symptom.is_own()).then_some(Doubt::MayHaveWaited));
     Some(match culprit {
+        // It has come too late, and found the others gone.
+        ExitReport { missed: Some(_), .. } => Finding::of(culprit.rank, Cause::Missed, doubt),
         _ if culprit.has_failed() => return None,
         ExitReport { left_at: Some(_), .. } => quit(culprit, doubt),
         _ => Finding::of(culprit.rank, Cause::Missed, doubt),
@@ -262,6 +261,7 @@ mod tests {
             ("-// 1/50/p -//", 1),
             ("-// 1/50/c", 1),
             ("1/5/m -//p -//", 1),
+            ("1/5/m 1/900/m 1/6/m", 1),
             ("-// 137/5/t 1/50/p", 1),
         ] {
             assert_eq!(judged(ranks), (culprit, false), "{ranks}");

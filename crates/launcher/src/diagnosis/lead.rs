@@ -25,6 +25,8 @@ pub(crate) const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct LeadSettings {
     pub(crate) stall_after: Duration,
     pub(crate) hang_after: Option<Quiet>,
+    /// No hang is found sooner than this.
+    pub(crate) startup: Duration,
     /// How long a node may take to say hello.
     pub(crate) hello_timeout: Duration,
     /// How long a node may take to stop its workers.

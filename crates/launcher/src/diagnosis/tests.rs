@@ -111,6 +111,7 @@ fn inquire(mut liar: Liar) -> Verdict {
     let settings = LeadSettings {
         stall_after: PATIENCE,
         hang_after: hangs.then(Default::default),
+        startup: Duration::ZERO,
         hello_timeout: PATIENCE,
         patience: PATIENCE,
         names_hosts: true,

@@ -62,7 +62,7 @@ impl Watch {
             samples: BTreeMap::new(),
             reported: Duration::ZERO,
             short_since: None,
-            hang_at: settings.hang_after.map(|limit| after(now, limit.time)),
+            hang_at: settings.hang_after.map(|limit| after(now, limit.time.max(settings.startup))),
         };
         watch.pause(false, now);
         watch

@@ -12,6 +12,8 @@ use crate::wire::MAX_TEXT_LEN;
 pub struct Policy {
     /// How long all workers may make no progress.
     pub hang_after: Option<Duration>,
+    /// For how long after a round's start that does not count as a hang.
+    pub startup: Duration,
     /// A regular expression for the lines that show progress. Without it, any output does.
     pub progress: Option<String>,
     /// The workers' exit codes that end the job.
@@ -52,7 +54,7 @@ impl Policy {
     }
 
     /// Each setting as a user would give it.
-    pub(super) fn flags(&self) -> [String; 8] {
+    pub(super) fn flags(&self) -> [String; 9] {
         let flag = |name: &str, value: Option<String>| {
             format!("--{name} {}", value.as_deref().unwrap_or("unset"))
         };
@@ -62,6 +64,7 @@ impl Policy {
             self.fatal_exit_codes.iter().map(u8::to_string).reduce(|a, b| format!("{a},{b}"));
         [
             flag("hang-after", self.hang_after.map(time)),
+            flag("startup", Some(time(self.startup))),
             flag("progress", self.progress.as_ref().map(|text| format!("'{text}'"))),
             flag("fatal-exit-codes", codes),
             flag("max-pause", Some(time(self.max_pause))),
