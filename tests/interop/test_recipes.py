@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from manual import code_blocks
-from programs import finish, finish_all, port_of
+from programs import finish, finish_all, port_of, running
 
 SUMS = ["rank 0 of 2 has sum 3", "rank 1 of 2 has sum 3"]
 
@@ -96,3 +96,24 @@ def test_systemd(start):
     for count, name in enumerate(["leader", "node-a"], 1):
         waiting = start(name, f"musterpoint kv add {count} {count} --store leader:{port}")
         assert finish(waiting) == f"{count}\n"
+
+
+@pytest.mark.parametrize(
+    ("answer", "complaint"),
+    [
+        ("seq -f '%g, 0' 0 7", None),
+        ("seq -f '%g, [N/A]' 0 7", None),
+        ("seq -f '%g, 0' 0 6; echo '7, 2'", "GPU 7 has 2 uncorrected ECC errors"),
+        ("seq -f '%g, 0' 0 6", "7 of 8 GPUs are there"),
+        ("echo 'GPU is lost.'; exit 15", "GPU is lost."),
+    ],
+)
+def test_the_health_check_for_gpus(tmp_path, answer, complaint):
+    [check] = code_blocks("unattended.md", "Health checks")
+    for name, script in {"check-gpus": check, "nvidia-smi": f"#!/bin/sh\n{answer}"}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    line = ["musterpoint", "run", "-n", 1, "--health-check", "check-gpus", "true"]
+    with running(*line, PATH=f"{tmp_path}:{os.environ['PATH']}") as launcher:
+        said = launcher.stderr.readline()
+        assert f"exited with code 1: {complaint};" in said if complaint else launcher.wait() == 0

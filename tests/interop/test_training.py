@@ -71,3 +71,9 @@ def test_a_framework_trains_as_one_job_on_two_nodes(cluster, framework):
     ]
     [result] = {re.search(r"result: (.*)", finish(node))[1] for node in nodes}
     assert result.startswith("16 samples, size 2, ")
+
+
+def test_a_job_gets_past_each_kind_of_fault_to_the_same_weights(private_namespaces):
+    tests = Path(__file__).parents[1]
+    table = run("python", tests.parent / "benches/goodput.py", "--short", "Ours", PYTHONPATH=tests)
+    assert "| The same weights | yes |" in table

@@ -150,7 +150,8 @@ async fn restarts_slow_down_and_a_fatal_code_ends_the_job() {
 async fn only_lines_that_match_count_as_progress_once_the_start_is_over() {
     let folder = tempdir().unwrap();
     let script = "sleep 1.5; for i in $(seq 8); do echo step $i; sleep 0.2; done; while :; do echo retrying; sleep 0.05; done";
-    let flags = ["--hang-after", "1s", "--startup", "2.5s", "--progress", r"^step \d", "--log-dir", "logs"];
+    let flags =
+        ["--hang-after", "1s", "--startup", "2.5s", "--progress", r"^step \d", "--log-dir", "logs"];
     let launchers = [&["run", "-n", "1"][..], &["torchrun", "--no-python"]];
     for run in launchers.map(|words| start_in(folder.path(), &[words, &flags].concat(), script)) {
         let finished = run.finish().await;

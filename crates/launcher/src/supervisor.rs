@@ -119,7 +119,7 @@ struct Unsettled {
 
 impl Supervisor {
     pub(crate) fn new(settings: Settings, now: Instant) -> Self {
-        let standbys = settings.has_standbys.then_some(Action::StartStandbys);
+        let standbys = settings.has_standbys.then_some(Action::StartStandbys(1));
         let (stopped_by, fault) = (None, None);
         let actions = standbys.into_iter().chain([Action::Join]).collect();
         let mut context = Context { settings, stopped_by, is_hurried: false, fault, actions };
@@ -302,6 +302,9 @@ impl Supervisor {
                 false => Sequel::FreeRestart,
             };
             self.context.say(Notice::Verdict(Box::new(verdict), sequel));
+            // A round that has failed at once has left none, and they can import during a pause.
+            let has_standbys = self.context.settings.has_standbys;
+            self.context.actions.extend(has_standbys.then_some(Action::StartStandbys(1)));
         }
         self.unsettled =
             Some(Unsettled { placement, ending: ending.clone(), is_saved: false, is_last });

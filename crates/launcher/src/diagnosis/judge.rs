@@ -81,9 +81,12 @@ fn accused(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
 
 /// The rank that our own library puts every other failure down to. Later failures may list earlier ones too.
 fn missed(failed: &[&ExitReport], workers: &[ExitReport]) -> Option<Finding> {
-    let lists = |by: &ExitReport, rank| by.missed.as_ref().is_some_and(|ranks| ranks.contains(rank));
+    let lists =
+        |by: &ExitReport, rank| by.missed.as_ref().is_some_and(|ranks| ranks.contains(rank));
     let mut absent = workers.iter().filter(|worker| lists(failed[0], worker.rank));
-    let culprit = absent.next().filter(|own| failed.iter().all(|w| w.rank == own.rank || lists(w, own.rank)))?;
+    let culprit = absent
+        .next()
+        .filter(|own| failed.iter().all(|w| w.rank == own.rank || lists(w, own.rank)))?;
     let others = some_of(absent.map(|worker| worker.rank)).map(Doubt::MissingToo);
     // It may have been held up by a third rank, in some other library.
     let doubt = others.or((!culprit.symptom.is_own()).then_some(Doubt::MayHaveWaited));

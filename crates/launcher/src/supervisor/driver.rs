@@ -140,7 +140,9 @@ impl<'a> Driver<'a> {
     /// It waits only for other tasks of this process to take a turn.
     async fn carry_out(&mut self, action: Action) -> ControlFlow<u8> {
         match (action, &self.job, &mut self.round) {
-            (Action::StartStandbys, ..) => self.starter.start_standbys(&self.logs, &self.processes),
+            (Action::StartStandbys(rounds), ..) => {
+                self.starter.start_standbys(rounds, &self.logs, &self.processes)
+            }
             (Action::Join, ..) => match self.launch.join() {
                 Ok(job) => self.job = Some(job),
                 Err(error) => self.events.push_back(Event::JobOver(job_end(Err(error)))),

@@ -118,8 +118,8 @@ pub(crate) enum Fault {
 
 #[derive(Debug)]
 pub(crate) enum Action {
-    /// Start a standby for each worker that has none, to import modules for the next round.
-    StartStandbys,
+    /// Start standbys until each worker has them for so many rounds, to import modules ahead.
+    StartStandbys(usize),
     Join,
     /// Ask the round's store to end it so.
     Propose(Ending),

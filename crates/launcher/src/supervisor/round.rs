@@ -188,7 +188,10 @@ impl Round {
         self.workers.handle_timeout(context, now);
         self.lead.iter_mut().for_each(|lead| lead.handle_timeout(now));
         if self.standbys_at.take_if(|at| now >= *at).is_some() && self.is_open() {
-            context.act(Action::StartStandbys);
+            // A bad host fails the next round at once, and only the one after that is without it.
+            let may_exclude = context.settings.policy.excludes_nodes && self.info.size > 1;
+            let has_two_left = self.info.max_restarts.saturating_sub(self.info.restarts) > 1;
+            context.act(Action::StartStandbys(if may_exclude && has_two_left { 2 } else { 1 }));
         }
         match self.progress {
             Progress::Greeting(end) if now >= end => {

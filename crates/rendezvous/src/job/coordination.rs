@@ -43,13 +43,13 @@ impl Coordination {
             Self::Remote(link) => return link.next_action(node),
             Self::Alone(coordinator, _) => coordinator,
         };
-        // With one node, the coordinator never has to wait, and so needs no timer.
-        while let Some(call) = node.poll_transmit() {
-            coordinator.handle_input(0, call, |_| true, now()).expect("a node's calls are valid");
+        loop {
             while let Some((_, notice)) = coordinator.poll_output() {
                 let taken = decode(&notice).and_then(|notice| node.handle_input(notice, now()));
                 taken.expect("a coordinator's notices are valid");
             }
+            let Some(call) = node.poll_transmit() else { break };
+            coordinator.handle_input(0, call, |_| true, now()).expect("a node's calls are valid");
         }
         node.poll_output()
     }
@@ -58,7 +58,14 @@ impl Coordination {
     pub(super) async fn serve(&mut self, node: &mut Node) -> Result<Option<NodeUpdate>, Cause> {
         match self {
             Self::Remote(link) => link.serve(node).await,
-            Self::Alone(..) => std::future::pending().await,
+            Self::Alone(coordinator, _) => {
+                let Some(at) = coordinator.next_timeout() else {
+                    return std::future::pending().await;
+                };
+                tokio::time::sleep_until(at.into()).await;
+                coordinator.handle_timeout(now());
+                Ok(None)
+            }
         }
     }
 }

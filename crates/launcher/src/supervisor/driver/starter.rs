@@ -1,6 +1,6 @@
 //! Starts workers: from their standbys where there are any, or the ordinary way.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -34,8 +34,8 @@ pub(super) struct Starter<'a> {
     round: Option<(Arc<Placement>, Endpoint)>,
     /// In order, so that a worker finds the standby that was asked for before it.
     steps: FuturesOrdered<LocalBoxFuture<'a, Step>>,
-    /// By local rank.
-    standbys: HashMap<usize, Standby>,
+    /// By local rank, the oldest first.
+    standbys: HashMap<usize, VecDeque<Standby>>,
     notes: FuturesUnordered<LocalBoxFuture<'a, Option<String>>>,
     said: HashSet<String>,
 }
@@ -75,15 +75,17 @@ impl<'a> Starter<'a> {
         !self.steps.is_empty()
     }
 
-    pub(super) fn start_standbys(&mut self, logs: &Logs, processes: &Processes) {
+    pub(super) fn start_standbys(&mut self, rounds: usize, logs: &Logs, processes: &Processes) {
         if cfg!(not(target_os = "linux")) {
             return self.begin(ready(Step::Note("it needs Linux".into())));
         }
-        self.standbys.retain(|_, standby| processes.has_standby(standby.pid));
+        let mut wanted = Vec::new();
         for local_rank in 0..self.launch.workers {
-            if self.standbys.contains_key(&local_rank) {
-                continue;
-            }
+            let own = self.standbys.entry(local_rank).or_default();
+            own.retain(|standby| processes.has_standby(standby.pid));
+            wanted.extend((own.len()..rounds).map(|_| local_rank));
+        }
+        for local_rank in wanted {
             let (launch, spawner) = (self.launch, processes.spawner.clone());
             let streams = logs.standby_streams(local_rank);
             let starting = async move {
@@ -134,7 +136,7 @@ impl<'a> Starter<'a> {
             Step::StandbyStarted(local_rank, Ok(standby)) => {
                 processes.add_standby(standby.pid);
                 self.notes.extend((local_rank == 0).then(|| standby.control.note().boxed_local()));
-                self.standbys.insert(local_rank, standby);
+                self.standbys.entry(local_rank).or_default().push_back(standby);
                 return None;
             }
             Step::StandbyStarted(_, Err(error)) => {
@@ -169,7 +171,8 @@ impl<'a> Starter<'a> {
         worker: &Worker,
         processes: &mut Processes,
     ) -> Option<(Pid, Pipes)> {
-        let Standby { pid, control, input, pipes } = self.standbys.remove(&worker.local_rank)?;
+        let Standby { pid, control, input, pipes } =
+            self.standbys.get_mut(&worker.local_rank)?.pop_front()?;
         // An attached rank is the only one whose streams depend on its round.
         if input != worker.streams.input || !processes.has_standby(pid) {
             processes.end_standby(pid);

@@ -273,7 +273,7 @@ impl Cluster {
         let (now, host) = (self.now, &mut self.hosts[id]);
         let (is_in_job, node, launcher) = (host.is_alive(), &mut host.node, &mut host.launcher);
         match action {
-            Action::StartStandbys => {}
+            Action::StartStandbys(_) => {}
             Action::Join | Action::Post(_) | Action::Forward(_) | Action::Suspend => {}
             Action::Propose(ending) => node.propose(ending),
             Action::Lapse => node.lapse(now),
