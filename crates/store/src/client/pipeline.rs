@@ -34,19 +34,22 @@ pub(super) struct Pipeline {
 
 impl Pipeline {
     pub(super) fn start(connection: Connection) -> Self {
-        let (calls, queued) = mpsc::channel(CALL_QUEUE);
+        let (calls, mut queued) = mpsc::channel(CALL_QUEUE);
         let (_alive, mut dropped) = oneshot::channel();
         let loss = Arc::new(SetOnce::new());
-        let mut driver =
-            Driver { connection, queued, in_flight: VecDeque::new(), loss: loss.clone() };
+        let mut driver = Driver { connection, in_flight: VecDeque::new(), loss: loss.clone() };
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                Err(error) = catch_panic(poll_fn(|cx| driver.poll(cx))) => {
+                Err(error) = catch_panic(poll_fn(|cx| driver.poll(cx, &mut queued))) => {
                     _ = driver.loss.set(Arc::new(error));
                 }
                 _ = &mut dropped => {}
             }
+            drop(driver);
+            // Dropping the queue would miss a call that another thread is just sending.
+            queued.close();
+            while queued.recv().await.is_some() {}
         });
         Self { calls, loss, _alive }
     }
@@ -66,17 +69,20 @@ impl Pipeline {
 
 struct Driver {
     connection: Connection,
-    queued: mpsc::Receiver<Call>,
     in_flight: VecDeque<(Shape, oneshot::Sender<Reply>)>,
     loss: Arc<SetOnce<Arc<io::Error>>>,
 }
 
 impl Driver {
     /// Runs until the connection fails.
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        queued: &mut mpsc::Receiver<Call>,
+    ) -> Poll<io::Result<()>> {
         loop {
             while self.has_room()
-                && let Poll::Ready(Some(call)) = self.queued.poll_recv(cx)
+                && let Poll::Ready(Some(call)) = queued.poll_recv(cx)
             {
                 if !call.reply_to.is_closed() {
                     self.connection.queue(&call.request);

@@ -99,7 +99,7 @@ impl TaggedWaits {
             Driver { connection: client.open_another().await?, queued, parked: Slab::new() };
         tokio::spawn(async move {
             if let Err(error) = catch_panic(poll_fn(|cx| driver.poll(cx))).await {
-                driver.fail_all(&Arc::new(error));
+                driver.fail_all(&Arc::new(error)).await;
             }
         });
         Ok(current.insert(commands).clone())
@@ -144,9 +144,10 @@ impl Driver {
     }
 
     /// Gives `error` to every wait, including those that have not been sent yet.
-    fn fail_all(mut self, error: &Arc<io::Error>) {
+    async fn fail_all(mut self, error: &Arc<io::Error>) {
         self.queued.close();
-        while let Ok(command) = self.queued.try_recv() {
+        // Unlike `try_recv`, this waits for one that another thread is just sending.
+        while let Some(command) = self.queued.recv().await {
             if let Command::Park(_, call) = command {
                 self.parked.insert(call);
             }
