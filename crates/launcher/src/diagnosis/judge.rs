@@ -120,6 +120,11 @@ fn alike(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
 ///
 /// A bystander can hang in its clean-up after losing a peer, and is then the odd one out.
 pub(super) fn review_hang(by_stacks: Finding, workers: &[ExitReport]) -> Finding {
+    // Ranks that are slow to exit after a checkpoint's exception look as if they hang.
+    let first_failed = workers.iter().find(|worker| worker.has_failed());
+    if let Some(finding) = first_failed.and_then(|first| accused(first, workers)) {
+        return finding;
+    }
     let complains = |worker: &&ExitReport| worker.symptom == Symptom::LostPeer;
     let is_suspect = |worker: &&ExitReport| by_stacks.rank.is_none_or(|rank| rank == worker.rank);
     let Some(bystander) = workers.iter().filter(is_suspect).find(complains) else {
@@ -293,6 +298,7 @@ mod tests {
             ("-//p 0/5/ -//p", None, (Some(1), false)),
             ("-// -//e -//", None, (Some(1), false)),
             ("-// -// -//", None, (None, true)),
+            ("1/5/a 1/6/a -//p", None, (Some(1), true)),
         ] {
             let by_stacks = Finding { rank: by_stacks, cause: Cause::JobHangs, doubt: None };
             let finding = review_hang(by_stacks, &workers(ranks));
