@@ -39,9 +39,19 @@ LAUNCHERS = {
     "ft_launcher": f"{PEER} PYTHONPATH=$FT_LAUNCHER $FT_LAUNCHER/bin/ft_launcher {RENDEZVOUS} --workers-stop-timeout=3"
     " --ignore-missing-fault-tol-cfg --ft-enable-nic-monitor=false",
 }
+# After a failure, torchrun restarts again and again while a node waits. So its spare is started
+# only when a launcher has gone, as by a scheduler that takes no time.
+NO_STANDING_SPARE = {"torchrun"}
 # The lost host returns in time to be the spare for the one that goes bad. That comes last, since a
 # launcher may never get past it.
-FAULTS = ["A worker crashes", "A worker hangs", "A host is lost", "Storage is away", "Another crashes", "A host goes bad"]
+FAULTS = [
+    "A worker crashes",
+    "A worker hangs",
+    "A host is lost",
+    "Storage is away",
+    "Another crashes",
+    "A host goes bad",
+]
 SHORT_FAULTS = ["A host is lost", "A worker hangs", "Storage is away", "A host goes bad"]
 
 
@@ -75,7 +85,9 @@ class Job:
     def __init__(self, folder: Path, cleanup: ExitStack, launcher: str, schedule: Schedule) -> None:
         self.cluster, self.folder, self.schedule = Cluster(folder, cleanup, HOSTS), folder, schedule
         self.line = f"{LAUNCHERS[launcher]} {WORKER} {schedule.steps}"
+        self.has_standing_spare = launcher not in NO_STANDING_SPARE
         self.nodes: dict[str, Process] = {}
+        self.idle = HOSTS[-1:]
         self.members: dict[int, str] = {}
         self.repairs: list[tuple[float, Callable[[], object]]] = []
         self.result = Result()
@@ -91,8 +103,7 @@ class Job:
         """Gives up once there has been no new step for `patience` seconds."""
         for host in HOSTS[:-1]:
             self.start(host)
-        eventually(lambda: self.read_events() or len(self.members) == 3)
-        self.start(HOSTS[-1])
+        eventually(self.has_started)
         faults, reached = list(self.schedule.faults.items()), self.result.reached
         while not self.result.weights:
             self.read_events()
@@ -102,10 +113,17 @@ class Job:
             for repair in [repair for repair in self.repairs if repair[0] <= time.time()]:
                 self.repairs.remove(repair)
                 repair[1]()
+            running = sum(node.poll() is None for node in self.nodes.values())
+            if self.idle and (self.has_standing_spare or running < 3):
+                self.start(self.idle.pop())
             if time.time() > reached[len(reached)] + patience:
                 break
             time.sleep(0.02)
         return self.result
+
+    def has_started(self) -> bool:
+        self.read_events()
+        return len(self.members) == 3
 
     def read_events(self) -> None:
         for line in self.events:
@@ -140,7 +158,7 @@ class Job:
 
     def reboot(self, host: str) -> None:
         self.cluster.hosts[host].heal()
-        self.start(host)
+        self.idle.append(host)
 
 
 def measure(launcher: str, schedule: Schedule, patience: float, keep: Path | None) -> Result:
