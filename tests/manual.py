@@ -1,6 +1,5 @@
 """Takes commands from the manual, so that the tests run what readers are told to run."""
 
-import csv
 import re
 from pathlib import Path
 
@@ -19,12 +18,6 @@ def code_blocks(page: str, heading: str) -> list[str]:
             blocks.append(part.split("\n", 1)[1])
     assert blocks, f"{page} has no code under {heading!r}"
     return blocks
-
-
-def container_commands(manifest: str) -> list[str]:
-    """Each `command` of a Kubernetes manifest, as a line."""
-    lists = re.findall(r"command: \[(.*?)\]", manifest, re.DOTALL)
-    return [" ".join(next(csv.reader([" ".join(words.split())], skipinitialspace=True))) for words in lists]
 
 
 def write_table(page: Path, name: str, rows: list[str]) -> None:

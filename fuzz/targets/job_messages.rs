@@ -65,7 +65,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
         while let Some(event) = node.poll_output() {
             let shown = match event {
                 NodeAction::Host(_) => {
-                    node.hosting(String::new(), false);
+                    node.hosting(String::new(), 0, false);
                     continue;
                 }
                 NodeAction::Progress(roster) | NodeAction::TimedOut(Some(roster)) => {

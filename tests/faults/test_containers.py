@@ -1,6 +1,5 @@
 """The command in a container's surroundings: as process 1, with its own /etc/hosts and network."""
 
-import json
 import os
 import re
 import shlex
@@ -8,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from manual import DOCS, code_blocks, container_commands
+from manual import DOCS
 from programs import eventually, finish, port_of, run, running, within
 
 CONTAINER = "unshare --pid --mount-proc --kill-child"
@@ -94,33 +93,6 @@ def test_others_reach_a_store_by_a_name_that_is_loopback_on_its_own_host(hosts, 
         hosts[1].run(
             f"musterpoint probe {hosts[0].ipv4}:7000 --timeout {30 if is_for_others else 0}", 1 - is_for_others
         )
-
-
-def manifest_commands():
-    """The store's command, its probe's and the worker's."""
-    [manifest] = code_blocks("deployment.md", "Kubernetes")
-    return container_commands(manifest)
-
-
-def test_the_kubernetes_manifest(hosts, dns, monkeypatch):
-    # What the secret gives pods that share no home.
-    monkeypatch.setenv("MUSTERPOINT_TOKEN", "from the secret")
-    monkeypatch.setenv("XDG_CONFIG_HOME", "/dev/null")
-    [manifest], (serve, probe, work) = code_blocks("deployment.md", "Kubernetes"), manifest_commands()
-    variables = " ".join(map("=".join, re.findall(r'\{name: (\w+), value: "(.*)"\}', manifest)))
-    workers = [
-        hosts[1 + index % 2].start(f"env {variables} JOB_COMPLETION_INDEX={index} {CONTAINER} {work}")
-        for index in range(4)
-    ]
-    assert dns.asked.wait(30)
-    store = hosts[0].start(f"{CONTAINER} {serve}")
-    dns.names["store"] = [hosts[0].ipv6]
-
-    assert [json.loads(finish(worker))["rank"] for worker in workers] == [0, 1, 2, 3]
-    assert "0 keys" in hosts[0].run(probe)
-    os.kill(process_1(store), signal.SIGTERM)
-    finish(store)
-    assert "refused" in hosts[0].run(f"{probe} --timeout 200ms", code=1)
 
 
 def test_every_example_of_an_allow_list_admits_the_cluster_and_loopback_only(hosts):

@@ -3,15 +3,12 @@
 import json
 import signal
 import subprocess
-import sys
 import textwrap
 import time
 import urllib.request
-from pathlib import Path
 
 import pytest
 from etcd import BUILDS, Etcd
-from manual import code_blocks, container_commands
 from programs import eventually, finish, finish_all, line_with, run, running, within
 
 SILENCE = 3
@@ -228,22 +225,54 @@ def test_tls_client_certificates_and_passwords(hosts, tmp_path, build):
     assert "ertificate" in launch(etcd.address, code=1, ETCDCTL_CACERT=tmp_path / "root.pem")
 
 
-def test_the_kubernetes_manifest(etcd, hosts, dns, tmp_path, monkeypatch):
-    [manifest] = code_blocks("deployment.md", "A job that outlives any pod")
-    [command] = container_commands(manifest)
-    dns.names |= {f"etcd-{index}.etcd": [host.ipv4] for index, host in enumerate(etcd.hosts)}
-    monkeypatch.chdir(tmp_path)
-    Path("train.py").write_text(f"import os; os.execlp('sh', 'sh', '-c', {WORKER!r})")
+def test_a_job_is_steered_through_etcd_and_a_drain_outlives_its_coordinator(etcd, hosts, worker):
+    def steer(*words):
+        return run("musterpoint", *words, "--store", etcd.address)
 
-    def pod(index):
-        line = command.replace(" python ", f" {sys.executable} ")
-        return hosts[index].start(f"env JOB_COMPLETION_INDEX={index} unshare --pid --mount-proc --kill-child {line}")
+    flags = f"--nodes 1:3 --restarts 1 --silence {SILENCE}s --settle 1m --store {etcd.address}"
+    line = f"musterpoint run -n 1 {flags} {worker}"
+    nodes = {
+        host: host.cleanup.enter_context(
+            running(
+                "ip", "netns", "exec", host.name, "unshare", "--uts", "sh", "-c", f"hostname {host.name}; exec {line}"
+            )
+        )
+        for host in hosts
+    }
+    in_round(nodes.values(), 0)
+    assert "round 1 runs on 3 nodes" in steer("restart")
+    in_round(nodes.values(), 1)
+    elected = etcd.elected(hosts)
+    drained, left = (host for host in hosts if host != elected)
+    assert "round 2 runs on 2 nodes without it" in steer("drain", drained.name)
+    in_round([nodes[elected], nodes[left]], 2)
+    nodes.pop(elected).kill()
+    in_round([nodes[left]], 3)
+    assert steer("stop") == 'job "default": stopped\n'
+    assert all("was stopped by" in finish(node, 1) for node in nodes.values())
 
-    pods = [pod(index) for index in range(3)]
-    line_with(pods[0], "size 6")
-    lost = hosts.index(etcd.elected(hosts))
-    pods.pop(lost).kill()
-    line_with(pods[0], "size 4")
-    pods.append(pod(lost))
-    end_round(line_with(pods[-1], "size 6").split()[-1])
-    finish_all(pods)
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_costly_logins_do_not_hold_a_job_up_and_a_role_that_may_only_read_is_told_at_once(
+    hosts, tmp_path, build, monkeypatch
+):
+    monkeypatch.setenv("ETCD_BCRYPT_COST", "13")
+    etcd = Etcd(BUILDS[build], hosts[:1], tmp_path)
+    etcd.control(*"user add root:unused".split())
+    for user, right in [("trainer", "readwrite"), ("viewer", "read")]:
+        for line in (
+            f"role add {user}",
+            f"role grant-permission {user} --prefix {right} /musterpoint/",
+            f"user add {user}:secret",
+            f"user grant-role {user} {user}",
+        ):
+            etcd.control(*line.split())
+    for line in ("user grant-role root root", "auth enable"):
+        etcd.control(*line.split())
+
+    line = (
+        f"musterpoint run -n 1 --timeout 90s --silence 4s --store etcd://{{}}:secret@{etcd.members} --nodes {{}} true"
+    )
+    with within(10):
+        assert "permission denied" in hosts[1].run(line.format("viewer", 1), code=1)
+    finish_all([hosts[1 + index % 2].start(line.format("trainer", 16)) for index in range(16)])

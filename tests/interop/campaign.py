@@ -34,6 +34,7 @@ FAKE_CGROUP = """
 mount -t tmpfs tmpfs /sys/fs/cgroup; mkdir /sys/fs/cgroup/memory
 echo oom_kill 5 | tee /sys/fs/cgroup/memory.events >/sys/fs/cgroup/memory/memory.oom_control
 """
+SETTINGS = "ulimit -c 0; TORCH_FR_DUMP_ON_TIMEOUT=0 TMPDIR=$PWD"
 LAUNCHERS = {
     "ours": "musterpoint run -n {size} --nodes 3 --node-rank {node} --store node-a:29500 --hang-after 4s -- python",
     "torchrun": "torchrun --nproc-per-node {size} --nnodes 3 --node-rank {node} --master-addr node-a",
@@ -57,7 +58,15 @@ def faults(seed: int, count: int) -> list[Fault]:
     """The kinds take turns."""
     dice, kinds = random.Random(seed), [list(KINDS)[index % len(KINDS)] for index in range(count)]
     return [
-        Fault(k, dice.choice(KINDS[k]), dice.randrange(4), dice.randrange(10), dice.sample([1, 1, 2], 3), dice.randrange(1000)) for k in kinds
+        Fault(
+            k,
+            dice.choice(KINDS[k]),
+            dice.randrange(4),
+            dice.randrange(10),
+            dice.sample([1, 1, 2], 3),
+            dice.randrange(1000),
+        )
+        for k in kinds
     ]
 
 
@@ -69,7 +78,10 @@ def logs_of(launcher: str, fault: Fault) -> list[str]:
         job = f"{JOB} {fault.kind} {fault.variant} {fault.rank} {fault.step} {fault.seed}"
         lines = [LAUNCHERS[launcher].format(node=node, size=size) for node, size in enumerate(fault.sizes)]
         nodes = [
-            cluster.start(host, f"{FAKE_CGROUP}ulimit -c 0; TORCH_FR_DUMP_ON_TIMEOUT=0 TMPDIR=$PWD {line} {job} >/dev/null 2>{host}.log")
+            cluster.start(
+                host,
+                f"{FAKE_CGROUP}{SETTINGS} {line} {job} >/dev/null 2>{host}.log",
+            )
             for host, line in zip(HOSTS, lines, strict=True)
         ]
         deadline = time.monotonic() + 90
@@ -84,7 +96,8 @@ def logs_of(launcher: str, fault: Fault) -> list[str]:
 
 def our_reports(logs: list[str]) -> set[str]:
     return {
-        "".join(re.findall(r"(?m)^musterpoint: (.*\n)", log[log.find("musterpoint: root cause") :])) for log in logs
+        "".join(re.findall(r"(?m)^(?:\S+Z )?musterpoint: (.*\n)", log[log.find("musterpoint: root cause") :]))
+        for log in logs
     }
 
 

@@ -10,23 +10,28 @@ import threading
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 kind, variant, culprit, at = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 is_culprit = int(os.environ["RANK"]) == culprit
 dice = random.Random(f"{sys.argv[5]} {os.environ['RANK']}")
 
 # There is no GPU here, so these are written from the formats in PyTorch's source.
-WATCHDOG = """terminate called after throwing an instance of 'c10::DistBackendError'
+WATCHDOG = (
+    """terminate called after throwing an instance of 'c10::DistBackendError'
   what():  [PG ID 0 PG GUID 0(default_pg) Rank 2] Process group watchdog thread terminated with exception: {}
 Exception raised from run at ProcessGroupNCCL.cpp:2100 (most recent call first):
-""" + 12 * "frame #0: <unknown function> + 0x1d2 (0x7f00 in libtorch_cuda.so)\n"
+"""
+    + 12 * "frame #0: <unknown function> + 0x1d2 (0x7f00 in libtorch_cuda.so)\n"
+)
 TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n{}\n'
 BYSTANDER_ENDINGS = [
     WATCHDOG.format("[Rank 2] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=41, OpType=ALLREDUCE)"),
     WATCHDOG.format("NCCL error: remote process exited or there was a network error, NCCL version 2.27.3"),
     TRACEBACK.format("RuntimeError: Work timed out during finalize"),
-    TRACEBACK.format("OSError: [Errno 5] Input/output error") + "skipped\nstep 3\nstep 4\n" + WATCHDOG.format("NCCL operation timed out"),
+    TRACEBACK.format("OSError: [Errno 5] Input/output error")
+    + "skipped\nstep 3\nstep 4\n"
+    + WATCHDOG.format("NCCL operation timed out"),
 ]
 DEVICE_ENDINGS = {
     "ecc": WATCHDOG.format("CUDA error: uncorrectable ECC error encountered"),
@@ -81,7 +86,7 @@ def end_as_on_a_gpu() -> NoReturn:
 
 
 def save_checkpoint() -> None:
-    def refuse(*_: Any) -> NoReturn:
+    def refuse(*_: object) -> NoReturn:
         raise OSError(28, "No space left on device")
 
     checkpoint = importlib.import_module("torch.distributed.checkpoint")

@@ -11,7 +11,11 @@ from programs import finish, line_with, port_of, run
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("fault", [f for f in faults(seed=0, count=len(KINDS)) if f.kind != "package"], ids=lambda fault: f"{fault.kind}-{fault.variant}")
+@pytest.mark.parametrize(
+    "fault",
+    [f for f in faults(seed=0, count=len(KINDS)) if f.kind != "package"],
+    ids=lambda fault: f"{fault.kind}-{fault.variant}",
+)
 def test_a_short_campaign(fault, private_namespaces):
     logs = logs_of("ours", fault)
     assert score("ours", fault, logs) in ["right"] + ["right, with doubt"] * (fault.kind in ("device", "alike")), logs

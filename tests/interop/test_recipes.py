@@ -9,8 +9,12 @@ from pathlib import Path
 
 import pytest
 from manual import code_blocks
-from programs import finish, finish_all, port_of, running
+from programs import finish, finish_all, port_of, run, running
 
+OPEN_MPI = (
+    "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"
+    " OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_plm_rsh_agent="
+)
 SUMS = ["rank 0 of 2 has sum 3", "rank 1 of 2 has sum 3"]
 
 
@@ -69,11 +73,7 @@ def test_pytorch_on_one_machine(version, start):
 @pytest.mark.parametrize(
     ("heading", "site_settings"),
     [
-        (
-            "Open MPI",
-            "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"
-            " OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_plm_rsh_agent=",
-        ),
+        ("Open MPI", OPEN_MPI),
         # Debian gives the plain name to Open MPI when both are installed.
         ("MPICH and Intel MPI", 'mpiexec() { mpiexec.mpich "$@"; }'),
     ],
@@ -84,6 +84,29 @@ def test_mpi(start, heading, site_settings):
     output = finish(start("leader", f"{site_settings}\n{recipe}"))
     joined = [json.loads(line) for line in output.splitlines() if not line.startswith("listening on ")]
     assert sorted((member["rank"], member["size"]) for member in joined) == [(rank, 80) for rank in range(80)]
+
+
+def test_a_job_under_mpirun_gets_its_grace(start, tmp_path):
+    [recipe] = code_blocks("deployment.md", "A job under mpirun")
+    (tmp_path / "train.py").write_text("""
+import os, signal, time
+def save(*_):
+    time.sleep(2); open(f"saved-{os.environ['RANK']}", "w"); exit()
+signal.signal(signal.SIGTERM, save); open(f"up-{os.environ['RANK']}", "w"); time.sleep(99)
+""")
+    # Only the wait is shorter than in the manual.
+    job = recipe.strip().replace("timeout 35", "timeout 4")
+    signal = "until [ $(ls | grep -c ^up-) = 16 ]; do sleep 0.1; done; kill $!; wait $! || true"
+    finish(start("leader", f"{OPEN_MPI}\n{job} &\n{signal}"))
+    assert len(list(tmp_path.glob("saved-*"))) == 16
+
+
+def test_jax(start, tmp_path):
+    [script] = code_blocks("pytorch.md", "JAX, and MPI programs")
+    (tmp_path / "job.py").write_text(script)
+    line = "JAX_PLATFORMS=cpu musterpoint run -n 1 --nodes 2 --store node-a:29400 python job.py"
+    for rank, output in enumerate(finish_all([start(host, line) for host in ("node-a", "node-b")])):
+        assert f"[{rank}] process {rank} of 2\n" in output
 
 
 def test_systemd(start):
@@ -117,3 +140,25 @@ def test_the_health_check_for_gpus(tmp_path, answer, complaint):
     with running(*line, PATH=f"{tmp_path}:{os.environ['PATH']}") as launcher:
         said = launcher.stderr.readline()
         assert f"exited with code 1: {complaint};" in said if complaint else launcher.wait() == 0
+
+
+def test_the_alert_rules_and_the_metrics_that_they_use(tmp_path):
+    [rules] = code_blocks("operating.md", "Metrics and alerts")
+    (tmp_path / "rules.yml").write_text(rules)
+    assert "5 rules found" in run("promtool", "check", "rules", "--lint-fatal", tmp_path / "rules.yml")
+    scrape = "test $MUSTERPOINT_ROUND = 1 && curl -s 127.0.0.1:9090/metrics"
+    line = [
+        "musterpoint",
+        "torchrun",
+        "--restarts",
+        1,
+        "--metrics",
+        "127.0.0.1:9090",
+        "--job",
+        'a "b" \\',
+        "--master-port",
+        0,
+    ]
+    metrics = run(*line, "--no-python", "sh", "-c", scrape)
+    assert set(re.findall(r"musterpoint_\w+", rules)) <= set(re.findall(r"musterpoint_\w+", metrics))
+    assert r'musterpoint_job_restarts_total{job_name="a \"b\" \\",cause="rank"} 1' in metrics

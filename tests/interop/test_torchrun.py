@@ -5,12 +5,13 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from programs import running
+from programs import finish, finish_all, line_with, run, running
 
 HERE = Path(__file__).parent
 LAUNCHERS = {"theirs": ["torchrun"], "ours": ["musterpoint", "torchrun"]}
@@ -50,8 +51,8 @@ def outcome(launcher, lines, variables, folder):
 
 def comparable(variables, lines):
     """Leaves out what is inherited, and the differences that the manual lists."""
-    skipped = ["MUSTERPOINT_STORE", "MUSTERPOINT_RUN", "MUSTERPOINT_ROUND"]
-    if not (len(lines) == 1 and "--master_port" in lines[0]):
+    skipped = [name for name in variables if name.startswith("MUSTERPOINT_")]
+    if not any("--master_port" in line or "--master-port" in line for line in lines):
         skipped += ["MASTER_PORT"]
     if not any("addr" in line for line in lines):
         skipped += ["MASTER_ADDR"]
@@ -65,7 +66,13 @@ def comparable(variables, lines):
 @pytest.mark.parametrize(
     ("lines", "variables"),
     [
-        (["--nproc_per_node=2 SCRIPT --lr 0.1 'two words' '${local_rank}x' '$$local_rank' '$HOME' --nnodes -m"], {}),
+        (
+            [
+                "--nproc_per_node=2 SCRIPT -- --lr 0.1 -- 'two words'"
+                " '${local_rank}x' '$$local_rank' '$HOME' --nnodes -m"
+            ],
+            {},
+        ),
         (["--standalone --nproc-per cpu --role trainer --max-restarts 3 -m show_worker a"], {"OMP_NUM_THREADS": 5}),
         (["--nproc-per-node auto --master_addr localhost --master_port 29517 --no-python python SCRIPT"], {}),
         (
@@ -77,7 +84,7 @@ def comparable(variables, lines):
             {"PET_MODULE": 1, "PET_STANDALONE": 1, "PET_MAX_RESTARTS": 2, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 0},
         ),
         ([f"{STATIC} --node-rank 1 --nproc-per-node 2 SCRIPT", f"{STATIC} --node_rank 0 --role lead SCRIPT"], {}),
-        ([f"{C10D} --rdzv-conf join_timeout=60,read_timeout=90 SCRIPT"] * 2, {}),
+        ([f"{C10D} --rdzv-conf join_timeout=60,read_timeout=90,rdzv_backend=c10d SCRIPT"] * 2, {}),
         (
             [f"{LOGS} -r 1:1 -t 0:3,2:2 --duplicate-stdout-filters worker,x --duplicate-stderr-filters 'r 2' SCRIPT"],
             {},
@@ -116,3 +123,98 @@ def test_both_say_so_when_there_is_no_gpu():
         with running(*launcher, "--nproc-per-node", "gpu", "job.py", CUDA_VISIBLE_DEVICES="") as process:
             assert re.search("Cuda is not available|finds no such device", process.communicate()[1])
             assert process.returncode == 1
+
+
+both = pytest.mark.parametrize("launcher", [" ".join(words) for words in LAUNCHERS.values()], ids=list(LAUNCHERS))
+SHOW_PLACE = "--no-python sh -c 'echo $(hostname) is $RANK of $WORLD_SIZE at $MASTER_ADDR:$MASTER_PORT'"
+
+
+@both
+def test_static_needs_only_the_masters_port_and_node_0_may_call_itself_localhost(cluster, launcher):
+    (cluster.folder / "job.py").write_text("""
+import os, sys, torch.distributed as dist
+store, rank, size = next(dist.rendezvous("tcp://node-a:6000", int(os.environ["RANK"]), 2))
+store.set(f"rank {rank}", "here")
+store.wait(["rank 0", "rank 1"])
+print(rank, os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
+""")
+    cluster.hosts["node-a"].drop("iifname eth0 tcp dport != 6000", ("input",))
+    nodes = [
+        cluster.start(
+            host, f"{launcher} --nnodes 2 --node-rank {rank} --master-addr {master} --master-port 6000 job.py"
+        )
+        for rank, (host, master) in enumerate([("node-a", "localhost"), ("node-b", "node-a")])
+    ]
+    assert finish_all(nodes) == ["0 localhost 6000\n", "1 node-a 6000\n"]
+
+
+def test_the_store_on_the_masters_port_is_empty_in_each_round():
+    script = (
+        "echo $MASTER_PORT $(musterpoint kv add $RANK); musterpoint join all >/dev/null; test $MUSTERPOINT_ROUND = 2"
+    )
+    line = f"musterpoint torchrun {STATIC} --max-restarts 2 --no-python --node-rank".split()
+    with running(*line, 0, "sh", "-c", script) as first, running(*line, 1, "sh", "-c", script) as second:
+        assert finish_all([first, second]) == ["29517 1\n" * 3] * 2
+
+
+@both
+def test_c10d_ranks_follow_the_hosts_and_the_first_round_waits_for_a_late_one(cluster, launcher):
+    def start(host, master="node-a"):
+        return cluster.start(host, f"{launcher} --nnodes 1:3 --rdzv-backend c10d --rdzv-endpoint {master} {SHOW_PLACE}")
+
+    nodes = [start("node-c"), start("node-a", "localhost")]
+    finish(cluster.start("leader", "musterpoint probe node-a:29400 --timeout 60s; sleep 4"))
+    nodes.append(start("node-b"))
+    places = sorted(output.split(" at ")[0] for output in finish_all(nodes))
+    assert places == ["node-a is 0 of 3", "node-b is 1 of 3", "node-c is 2 of 3"]
+
+
+def test_workers_get_an_address_that_works_though_the_masters_name_has_another_there(cluster):
+    cluster.hosts["node-a"].run("ip address add 10.77.0.1/32 dev lo")
+    names = cluster.folder / "node-a"
+    names.write_text(names.read_text().replace(cluster.hosts["node-a"].ipv4, "10.77.0.1"))
+    line = f"musterpoint torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node-a --timeout 20s {SHOW_PLACE}"
+    for output in finish_all([cluster.start(host, line) for host in ("node-a", "node-b")]):
+        assert f" at {cluster.hosts['node-a'].ipv4}:" in output
+
+
+@pytest.mark.parametrize(
+    "flags", ["--master-addr node-a --master-port 23456", "--rdzv-backend c10d --rdzv-endpoint node-a"]
+)
+def test_one_node_runs_though_its_own_name_does_not_resolve_yet(cluster, flags):
+    (cluster.folder / "node-a").write_text("127.0.0.1 localhost\n")
+    assert finish(cluster.start("node-a", f"musterpoint torchrun {flags} --no-python musterpoint kv add n")) == "1\n"
+
+
+@both
+def test_what_a_worker_leaves_running_finishes(launcher, tmp_path):
+    script = f"(sleep 4; touch {tmp_path}/uploaded) &"
+    # The output ends only with the uploader.
+    run(*launcher.split(), "--no-python", "sh", "-c", script)
+    assert (tmp_path / "uploaded").exists()
+
+
+def test_a_hang_up_is_ignored_under_nohup():
+    with running("nohup", "musterpoint", "torchrun", "--no-python", "sh", "-c", "echo up; read line; echo on") as job:
+        line_with(job, "up")
+        job.send_signal(signal.SIGHUP)
+        assert job.communicate("\n")[0] == "on\n" and job.returncode == 0
+
+
+def test_python3_will_do_and_pytorch_counts_any_kind_of_device(tmp_path):
+    (tmp_path / "python3").symlink_to(os.path.realpath(sys.executable))
+    (tmp_path / "torch.py").write_text("class npu:\n    is_available = lambda: True\n    device_count = lambda: 3")
+    (tmp_path / "job.py").write_text("import os; os.write(1, os.environ['WORLD_SIZE'].encode())")
+    line = [shutil.which("musterpoint"), "torchrun", "--nproc-per-node", "npu", tmp_path / "job.py"]
+    assert run(*line, PATH=tmp_path, PYTHONPATH=tmp_path) == "333"
+
+
+def test_every_flag_of_run_works(port):
+    def flags_of(command):
+        return set(re.findall(r"(?<![\w-])--[a-z-]+", run("musterpoint", command, "--help").split("Example")[0]))
+
+    assert flags_of("run") <= flags_of("torchrun")
+    flags = f"-n 2 --nodes 1:2 --job a --store 127.0.0.1:{port} --no-host --settle 0 --restarts 1 --allow 127.0.0.1"
+    line = ["musterpoint", "torchrun", *flags.split(), "--hang-after", "300ms", "--no-python", "sleep", 99]
+    assert "no rank has printed anything for 300ms; restart 1 of 1" in run(*line, code=1)
+    assert 'job "a": failed' in run("musterpoint", "status", "--store", f"127.0.0.1:{port}")

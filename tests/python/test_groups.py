@@ -2,6 +2,8 @@
 
 import asyncio
 import pickle
+import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import musterpoint
@@ -144,3 +146,27 @@ def test_asyncio_jobs():
         return await asyncio.gather(member(0), member(1))
 
     assert asyncio.run(main()) == [[0, 1]] * 2
+
+
+def test_a_job_is_steered_in_both_forms():
+    def member():
+        ends = []
+        with pytest.raises(musterpoint.JobStopped, match="stopped by .*@"):
+            for round in musterpoint.Job("job", 1, max_restarts=0):
+                has_begun.set()
+                round.wait()
+                ends.append(round.end_kind)
+        return ends
+
+    has_begun, control = threading.Event(), musterpoint.JobControl("job")
+    with ThreadPoolExecutor() as pool:
+        ends = pool.submit(member)
+        has_begun.wait()
+        with pytest.raises(musterpoint.Error, match="would leave 0"):
+            control.drain(socket.gethostname())
+        assert "is drained" in control.drain(socket.gethostname(), force=True)
+        has_begun.clear()
+        assert "may have a rank again" in control.undrain(socket.gethostname())
+        has_begun.wait()
+        assert asyncio.run(musterpoint.asyncio.JobControl().stop()) == 'job "job": stopped'
+    assert ends.result() == ["restarted", "stopped"]

@@ -63,11 +63,24 @@ def test_an_agent_hosts_the_coordinator_and_a_spare_of_a_named_job_succeeds(node
     assert finish(spare) == "" if name else "has run nothing" in finish(spare, 1)
 
 
-def test_a_node_with_no_restart_left_ends_the_job(node):
-    waiting = node("--nnodes=2 --rdzv-id=job --max-restarts=5", "--no-python", "sleep", "99")
-    assert "exitcode  : 3" in finish(node("--nnodes=2 --rdzv-id=job", "--no-python", "sh", "-c", "exit 3"), 1)
+def test_a_node_with_no_restart_left_ends_the_job_for_members_and_spares(node, start):
+    flags, worker = "--nnodes=2 --rdzv-id=job", ["--no-python", "sh", "-c"]
+    waiting = node(f"{flags} --max-restarts=5", *worker, "exec sleep 99")
+    failing = node(flags, *worker, "echo working; until [ -e fail ]; do sleep 0.05; done; exit 3")
+    line_with(failing, "working")
+    spare = node(flags, *worker, "true")
+    line_with(start("musterpoint", "status", "--watch"), "spare")
+    Path("fail").touch()
+    assert "exitcode  : 3" in finish(failing, 1)
     with within(15):
-        assert "has failed, with no restart left" in finish(waiting, 1)
+        assert all("with no restart left" in finish(agent, 1) for agent in (waiting, spare))
+
+
+def test_the_next_round_waits_for_as_long_as_workers_may_take_to_stop():
+    from musterpoint._torchrun.handler import grace_of
+    from torch.distributed.run import parse_args
+
+    assert [grace_of(parse_args([*flags, "job.py"])) for flags in ([], ["--shutdown-timeout=60"])] == [40, 70]
 
 
 def test_a_timeout_says_who_has_come(node):

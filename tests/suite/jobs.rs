@@ -102,7 +102,7 @@ async fn failures_use_one_restart_and_the_next_round_has_a_fresh_store() {
         let error = error.unwrap_err();
         assert_eq!((error.kind(), error.rank()), (ErrorKind::JobFailed, Some(2)));
         let end = error.round_end().unwrap();
-        assert_eq!(end.reason().unwrap().len(), 4095);
+        assert!(end.reason().is_some_and(|text| text.len() == 4096 && text.ends_with("é…")));
         assert_says(error, &["no restart is left"]);
     }
 }

@@ -40,6 +40,8 @@ mod links;
 mod lost_coordinators;
 mod observing;
 #[cfg(target_os = "linux")]
+mod operating;
+#[cfg(target_os = "linux")]
 mod page;
 mod panics;
 mod pausing;

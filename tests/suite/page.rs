@@ -23,7 +23,7 @@ async fn serve(more: &str) -> (Process, SocketAddr, u16) {
 }
 
 #[tokio::test]
-async fn the_first_response_has_the_state_as_text_and_the_metrics_only_totals() {
+async fn the_first_response_has_the_state_as_text_and_only_its_viewers_get_jobs_metrics() {
     let (_server, store, port) = serve("--metrics 127.0.0.1:0").await;
     let mut job = Job::builder("<b>job", 1..=1).join(store).unwrap();
     job.next_round().await.unwrap().unwrap().fail("<script>alert(1)</script>\nsecond line");
@@ -44,6 +44,15 @@ async fn the_first_response_has_the_state_as_text_and_the_metrics_only_totals() 
     assert_says(
         &metrics,
         &["_jobs 1\n", "_job_nodes 1\n", "_rounds_total 2\n", "_failed_rounds_total 1\n"],
+    );
+    assert!(!metrics.contains("job_name"), "{metrics}");
+    assert_says(
+        request(port, "GET /metrics", "localhost").await,
+        &[
+            r#"_job_state{job_name="<b>job",state="running"} 1"#,
+            r#"_job_restarts_total{job_name="<b>job",cause="unknown"} 1"#,
+            "_job_lost_seconds_total{",
+        ],
     );
     assert_says(request(port, "POST /", "127.0.0.1").await, &["405"]);
     assert_says(request(port, "GET /", "rebound.example").await, &["404"]);

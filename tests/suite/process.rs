@@ -24,6 +24,19 @@ pub(crate) fn command(program: &str, args: &[&str]) -> Command {
     command
 }
 
+/// Takes the time off each of a launcher's own lines.
+fn without_times(text: &str) -> String {
+    let is_time = |word: &str| {
+        word.len() == "2027-01-02T06:47:19Z".len() && word.starts_with("20") && word.ends_with('Z')
+    };
+    let lines = text.split_inclusive('\n');
+    lines
+        .map(|line| {
+            line.split_once(' ').filter(|(first, _)| is_time(first)).map_or(line, |(_, rest)| rest)
+        })
+        .collect()
+}
+
 /// A running program, which is killed when this is dropped.
 pub(crate) struct Process {
     pub(crate) child: Child,
@@ -61,7 +74,9 @@ impl Process {
     }
 
     pub(crate) async fn log_line(&mut self) -> String {
-        soon((&mut self.stderr).lines().next_line()).await.unwrap().expect("stderr ended")
+        without_times(
+            &soon((&mut self.stderr).lines().next_line()).await.unwrap().expect("stderr ended"),
+        )
     }
 
     pub(crate) async fn listening(&mut self) -> SocketAddr {
@@ -77,7 +92,7 @@ impl Process {
         ))
         .await
         .unwrap();
-        Finished { code: status.code(), stdout, stderr }
+        Finished { code: status.code(), stdout, stderr: without_times(&stderr) }
     }
 
     #[cfg(unix)]

@@ -17,40 +17,40 @@ use crate::support::*;
 const WORK: &str = "echo $MUSTERPOINT_ROUND $TORCHELASTIC_RESTART_COUNT $RANK/$WORLD_SIZE
     until [ -e done ]; do sleep 0.02; done";
 
-fn start_in(folder: &Path, words: &[&str], script: &str) -> Process {
+pub(crate) fn start_in(folder: &Path, words: &[&str], script: &str) -> Process {
     Process::spawn(command("musterpoint", words).args(["sh", "-c", script]).current_dir(folder))
 }
 
-struct Job {
-    coordinator: Coordinator,
-    folder: TempDir,
+pub(crate) struct Job {
+    pub(crate) coordinator: Coordinator,
+    pub(crate) folder: TempDir,
     flags: Vec<&'static str>,
 }
 
 impl Job {
-    async fn new(flags: &'static str, more: &[&'static str]) -> Self {
+    pub(crate) async fn new(flags: &'static str, more: &[&'static str]) -> Self {
         let flags = flags.split(' ').chain(more.iter().copied()).collect();
         Self { coordinator: Coordinator::start().await, folder: tempdir().unwrap(), flags }
     }
 
     /// Its workers run `first`, and then [`WORK`]. They and its health check have `$NODE`.
-    fn node(&self, name: &str, first: &str) -> Process {
+    pub(crate) fn node(&self, name: &str, first: &str) -> Process {
         let store = self.coordinator.addr().to_string();
         let mut run = command("musterpoint", &["run", "-n", "1", "--job", "a", "--store", &store]);
         run.args(&self.flags).args(["sh", "-c", &format!("{first}\n{WORK}")]);
         Process::spawn(run.env("NODE", name).current_dir(&self.folder))
     }
 
-    fn touch(&self, name: &str) {
+    pub(crate) fn touch(&self, name: &str) {
         std::fs::write(self.folder.path().join(name), "").unwrap();
     }
 
-    async fn until_status_has(&self, text: &str) {
+    pub(crate) async fn until_status_has(&self, text: &str) {
         eventually(async || self.coordinator.status("").await.contains(text)).await;
     }
 }
 
-async fn until_said(node: &mut Process, text: &str) -> String {
+pub(crate) async fn until_said(node: &mut Process, text: &str) -> String {
     loop {
         let line = node.log_line().await;
         if line.contains(text) {
@@ -59,7 +59,7 @@ async fn until_said(node: &mut Process, text: &str) -> String {
     }
 }
 
-async fn until_printed(node: &mut Process, text: &str) {
+pub(crate) async fn until_printed(node: &mut Process, text: &str) {
     while !node.line().await.ends_with(text) {}
 }
 

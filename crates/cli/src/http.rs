@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::future::OptionFuture;
 use hyper::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, HeaderValue, X_CONTENT_TYPE_OPTIONS,
 };
@@ -14,8 +15,10 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use musterpoint::acceptor::Cidr;
 use musterpoint::store::internal::{Origin, Origins, is_loopback_only};
+use musterpoint::store::status::Status;
 use musterpoint::{Acceptor, Endpoint, Security, store};
-use musterpoint_launcher::{Source, report};
+use musterpoint_launcher::text::printable;
+use musterpoint_launcher::{LauncherEnd, Source, report};
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
 
@@ -26,7 +29,13 @@ const MAX_CONNECTIONS: usize = 64;
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 /// However many people watch, the store is described no more often than this.
-const PAGE_LIFETIME: Duration = Duration::from_millis(250);
+const STATUS_LIFETIME: Duration = Duration::from_millis(250);
+/// A page that is open asks again within this time.
+#[cfg(unix)]
+const VIEWER_INTERVAL: Duration = Duration::from_millis(2500);
+/// For a response that is ready to be written.
+#[cfg(unix)]
+const WRITING_TIME: Duration = Duration::from_millis(100);
 const POLICY: &str =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:";
 
@@ -38,13 +47,18 @@ pub(crate) struct HttpOptions {
     /// Show that page to other users, beyond loopback or with TLS too, although it has no TLS and no login
     #[arg(long, requires = "metrics")]
     page: bool,
+    /// When the page was last made for someone.
+    #[arg(skip)]
+    viewed: watch::Sender<Option<Instant>>,
 }
 
 struct Site {
     source: watch::Receiver<Source>,
     /// For a coordinator on another node.
     client: store::ClientBuilder,
-    page: Mutex<Option<(Instant, Option<String>)>>,
+    /// The last status that could be had, and when that was.
+    status: Mutex<Option<(Instant, Arc<Status>)>>,
+    viewed: watch::Sender<Option<Instant>>,
 }
 
 /// Who is shown the page, which has names, keys and exceptions.
@@ -57,6 +71,18 @@ enum Audience {
 }
 
 impl HttpOptions {
+    /// Once it is polled, waits until a page that is open has had one more update.
+    #[cfg(unix)]
+    pub(crate) fn last_update(&self) -> impl Future<Output = ()> + use<> {
+        let mut viewed = self.viewed.subscribe();
+        async move {
+            if viewed.borrow_and_update().is_some_and(|at| at.elapsed() < VIEWER_INTERVAL) {
+                _ = tokio::time::timeout(VIEWER_INTERVAL, viewed.changed()).await;
+                tokio::time::sleep(WRITING_TIME).await;
+            }
+        }
+    }
+
     /// Serves what there is to show of the store that `source` has at the time.
     pub(crate) fn serve(
         &self,
@@ -70,7 +96,12 @@ impl HttpOptions {
             (false, false) => Audience::Nobody,
         };
         let client = store::Client::builder().security(security.clone()).timeout(STATUS_TIMEOUT);
-        let site = Arc::new(Site { source, client, page: Mutex::default() });
+        let site = Arc::new(Site {
+            source,
+            client,
+            status: Mutex::default(),
+            viewed: self.viewed.clone(),
+        });
         let mut server = musterpoint::Server::new(acceptor)
             .max_connections(MAX_CONNECTIONS)
             // The store has left them for this port.
@@ -111,7 +142,12 @@ impl Site {
                 "this launcher hosts no coordinator\n".into(),
             ),
             ("/metrics", Some(store)) => {
-                (StatusCode::OK, OPEN_METRICS, metrics::encode(&store.totals()))
+                // Jobs' names are for those who may see the page.
+                let status = OptionFuture::from(audience.admits(request).then(|| self.status()))
+                    .await
+                    .flatten();
+                let jobs = status.as_ref().map_or(&[][..], |status| &status.jobs);
+                (StatusCode::OK, OPEN_METRICS, metrics::encode(&store.totals(), jobs))
             }
             // A store that is short of descriptors is still healthy: restarting it would lose the job.
             ("/health" | "/healthz", Some(store)) => {
@@ -158,26 +194,53 @@ impl Site {
         response
     }
 
+    /// On another thread, since the store or the launcher has this one.
     async fn page(&self) -> Option<String> {
-        let mut page = self.page.lock().await;
-        if page.as_ref().is_none_or(|(made, _)| made.elapsed() >= PAGE_LIFETIME) {
-            let html = self.render().await;
-            *page = Some((Instant::now(), html));
-        }
-        page.as_ref()?.1.clone()
+        let end = self.source.borrow().end.clone();
+        let status = match &end {
+            Some(end) => Arc::new(self.last_status(end).await?),
+            None => self.status().await?,
+        };
+        let page = spawn_blocking(move || page::render(&status, end.as_ref())).await.ok();
+        self.viewed.send_replace(Some(Instant::now()));
+        page
     }
 
-    /// On another thread, since the store or the launcher has this one.
-    async fn render(&self) -> Option<String> {
-        let Source { endpoint, hosted } = self.source.borrow().clone();
-        let rendering = match hosted.upgrade() {
-            Some(store) => spawn_blocking(move || page::render(&store.status())),
-            None => {
-                let status = self.client.status(endpoint?).await.ok()?;
-                spawn_blocking(move || page::render(&status))
+    async fn status(&self) -> Option<Arc<Status>> {
+        let mut last = self.status.lock().await;
+        if last.as_ref().is_none_or(|(made, _)| made.elapsed() >= STATUS_LIFETIME) {
+            let Source { endpoint, hosted, own_coordinator, .. } = self.source.borrow().clone();
+            let mut status = match (hosted.upgrade(), &own_coordinator) {
+                (Some(store), _) => spawn_blocking(move || store.status()).await.ok()?,
+                // The job is between the stores of two rounds.
+                (None, Some(_)) => Status::clone(&last.as_ref()?.1),
+                (None, None) => self.client.status(endpoint?).await.ok()?,
+            };
+            if let Some(mut job) = own_coordinator.and_then(|own| own.describe()) {
+                job.workers = status.jobs.pop().and_then(|of_round| of_round.workers);
+                status.jobs.push(job);
             }
-        };
-        rendering.await.ok()
+            *last = Some((Instant::now(), Arc::new(status)));
+        }
+        last.as_ref().map(|(_, status)| Arc::clone(status))
+    }
+
+    /// The coordinator may have ended with the job, before it could be asked about that.
+    async fn last_status(&self, end: &LauncherEnd) -> Option<Status> {
+        let has_coordinator = self.source.borrow().own_coordinator.is_some();
+        OptionFuture::from(has_coordinator.then(|| self.status())).await;
+        let mut status = Status::clone(&self.status.lock().await.as_ref()?.1);
+        for job in status
+            .jobs
+            .iter_mut()
+            .filter(|job| job.name == printable(&end.job) && job.state != end.state)
+        {
+            (job.state, job.state_seconds, job.roster, job.restarts_left) =
+                (end.state, 0.0, None, None);
+            job.nodes.clear();
+            job.rounds.retain(|round| round.ended_seconds_ago.is_some());
+        }
+        Some(status)
     }
 }
 

@@ -1,6 +1,8 @@
 //! The `musterpoint` command.
 
 mod allocator;
+#[cfg(unix)]
+mod config;
 mod failure;
 #[cfg(unix)]
 mod hold;
@@ -21,11 +23,13 @@ mod serve;
 #[cfg(unix)]
 mod stacks;
 mod status;
+mod steer;
 mod tls;
 #[cfg(unix)]
 mod torchrun;
 mod watch;
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
@@ -49,6 +53,7 @@ Examples:
   musterpoint register db node-3:5432 -- ./db    List a service for as long as it runs
   musterpoint lock backup -- ./backup            Run one at a time, across machines
   musterpoint status --watch                     See who waits for what
+  musterpoint drain gpu-17 --job training        Take a host out of a job
   musterpoint serve --listen 127.0.0.1:29500     A store for PyTorch or anything else
   musterpoint kv get leader --timeout 1m         Wait for a key and print its value
   musterpoint probe db:5432 --timeout 30s        Wait for any TCP service
@@ -79,6 +84,9 @@ enum Command {
     Status(status::Args),
     #[cfg(unix)]
     Stacks(stacks::Args),
+    Stop(steer::StopArgs),
+    Restart(steer::RestartArgs),
+    Drain(steer::DrainArgs),
     Kv(kv::Args),
     Probe(probe::Args),
     /// Print the secret by which stores know their owner on other hosts, and make it if there is none
@@ -105,7 +113,25 @@ fn main() -> ExitCode {
         .with_writer(LogWriter::default)
         .log_internal_errors(false)
         .init();
-    execute(Cli::parse()).unwrap_or_else(Failure::report)
+    words().map(Cli::parse_from).and_then(execute).unwrap_or_else(Failure::report)
+}
+
+/// The command line, with the flags of `run --config`.
+fn words() -> Result<Vec<OsString>> {
+    let words = Vec::from_iter(std::env::args_os());
+    #[cfg(unix)]
+    if config::may_be_in(&words) {
+        let (given, mut cli) =
+            (Cli::command().ignore_errors(true).get_matches_from(&words), Cli::command());
+        cli.build();
+        let start = words.iter().position(|word| word == "run");
+        if let (Some(start), Some(run), Some(given)) =
+            (start, cli.find_subcommand("run"), given.subcommand_matches("run"))
+        {
+            return config::merge(words, start + 1, run, given);
+        }
+    }
+    Ok(words)
 }
 
 /// `RUST_LOG`. It takes any word that is no level for a module, and may be meant for the workers, so
@@ -133,7 +159,7 @@ fn execute(Cli { command, store }: Cli) -> Result<ExitCode> {
         #[cfg(unix)]
         Command::Run(args) => return block_on(run::run(*args, store)),
         #[cfg(unix)]
-        Command::Torchrun(args) => return block_on(torchrun::torchrun(args, store.tls)),
+        Command::Torchrun(args) => return block_on(torchrun::torchrun(args, store)),
         #[cfg(unix)]
         Command::Watchdog => musterpoint_launcher::run_watchdog(),
         Command::Join(args) => block_on_client(join::join(args, store))?,
@@ -145,6 +171,9 @@ fn execute(Cli { command, store }: Cli) -> Result<ExitCode> {
         Command::Status(args) => block_on_client(status::status(args, store))?,
         #[cfg(unix)]
         Command::Stacks(args) => block_on_client(stacks::stacks(args, store))?,
+        Command::Stop(args) => block_on_client(steer::stop(args, store))?,
+        Command::Restart(args) => block_on_client(steer::restart(args, store))?,
+        Command::Drain(args) => block_on_client(steer::drain(args, store))?,
         Command::Kv(args) => block_on_client(kv::kv(args, store))?,
         Command::Probe(args) => block_on_client(probe::probe(args))?,
         Command::Token => print(musterpoint::store::internal::token_text()? + "\n")?,

@@ -1,13 +1,22 @@
-//! A store's totals, as Prometheus reads them.
+//! A store's totals and its jobs, as Prometheus reads them.
 
-use musterpoint::store::status::Totals;
-use prometheus_client::metrics::counter::ConstCounter;
-use prometheus_client::metrics::gauge::ConstGauge;
+use std::sync::atomic::AtomicU64;
+
+use musterpoint::store::status::{Job, JobState, NodeState, Totals};
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use tokio::runtime::Handle;
 
-/// There are no labels, so nothing that a client chooses reaches the metrics.
-pub(crate) fn encode(totals: &Totals) -> String {
+const JOB_STATES: [JobState; 7] = {
+    use JobState::*;
+    [Gathering, Running, Stopping, OutOfTouch, Succeeded, Failed, Stopped]
+};
+const FAULTS: [&str; 8] =
+    ["code", "rank", "hardware", "memory", "network", "hang", "node", "unknown"];
+
+pub(crate) fn encode(totals: &Totals, jobs: &[Job]) -> String {
     let mut registry = Registry::with_prefix("musterpoint");
     for (name, help, value) in [
         ("clients", "Open client connections", totals.clients),
@@ -40,8 +49,46 @@ pub(crate) fn encode(totals: &Totals) -> String {
     ] {
         registry.register(name, help, ConstCounter::new(value));
     }
+    if !jobs.is_empty() {
+        register_jobs(&mut registry, jobs);
+    }
     let mut text = String::new();
     // Writing to a string cannot fail.
     _ = prometheus_client::encoding::text::encode(&mut text, &registry);
     text
+}
+
+type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
+
+/// The label is not `job`, which Prometheus sets itself.
+fn register_jobs(registry: &mut Registry, jobs: &[Job]) {
+    let [state, nodes, restarts_left] = [(); 3].map(|()| Labelled::<Gauge>::default());
+    let (restarts, lost) =
+        (Labelled::<Counter>::default(), Labelled::<Counter<f64, AtomicU64>>::default());
+    for job in jobs {
+        let name = vec![("job_name", job.name.clone())];
+        let with =
+            |label, value: &dyn ToString| [name.clone(), vec![(label, value.to_string())]].concat();
+        for each in JOB_STATES {
+            state.get_or_create(&with("state", &each)).set((job.state == each).into());
+        }
+        job.nodes
+            .iter()
+            .for_each(|node| _ = nodes.get_or_create(&with("state", &node.state)).inc());
+        nodes.get_or_create(&with("state", &NodeState::Member)).inc_by(job.unlisted_nodes as i64);
+        job.restarts_left
+            .iter()
+            .for_each(|&left| _ = restarts_left.get_or_create(&name).set(left.into()));
+        // A counter that begins at 1 shows no increase.
+        FAULTS.iter().for_each(|cause| _ = restarts.get_or_create(&with("cause", cause)));
+        for (cause, &count) in &job.restarts_by_cause {
+            restarts.get_or_create(&with("cause", cause)).inc_by(count);
+        }
+        lost.get_or_create(&name).inc_by(job.lost_seconds);
+    }
+    registry.register("job_state", "1 for the state that a job is in", state);
+    registry.register("job_nodes_by_state", "A job's nodes", nodes);
+    registry.register("job_restarts_left", "Failures that a job would yet outlast", restarts_left);
+    registry.register("job_restarts", "Rounds that were followed by another", restarts);
+    registry.register("job_lost_seconds", "The time between a job's rounds", lost);
 }

@@ -31,9 +31,15 @@ impl StoreOptions {
         match self.given_or(None)? {
             Location::Store(endpoints) => Ok(endpoints),
             Location::Etcd(etcd) => Err(Failure::usage(format!(
-                "{etcd} is for run, status, stacks, register, watch and lock; this command needs a store's own address"
+                "{etcd} is for jobs, discovery and locks; this command needs a store's own address"
             ))),
         }
+    }
+
+    /// That of `--store`, whatever the variables say.
+    #[cfg(unix)]
+    pub(crate) fn stated(&self) -> Result<Option<Location>> {
+        self.store.as_ref().map(|_| self.location_or(None)).transpose()
     }
 
     /// `default` stands in for the host and the port that no flag or variable gives.

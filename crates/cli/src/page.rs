@@ -1,29 +1,32 @@
 //! The live page: a store's status as HTML, which fetches itself again.
 
 mod grid;
+mod job;
 mod names;
+mod timeline;
 
 use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, html};
-use musterpoint::store::status::{Group, Job, NodeState, Round, Status, Workers};
-use musterpoint_launcher::report::{self, job_state, round_times};
-use musterpoint_launcher::text::{count, ranks_text, time};
+use musterpoint::store::status::{Group, Job, Status};
+use musterpoint_launcher::LauncherEnd;
+use musterpoint_launcher::report::{self, jobs::Condition, jobs::by_condition};
+use musterpoint_launcher::text::{count, time};
 
 use self::grid::{State, grid};
 
 pub(crate) const STYLE: &str = include_str!("page/page.css");
 pub(crate) const SCRIPT: &str = include_str!("page/page.js");
 
-/// These keep the page's size from growing with the store's.
-const JOBS_SHOWN: usize = 20;
+/// These keep the page's size from growing much with the store's. Further jobs have a line each.
+const JOBS_DESCRIBED: usize = 20;
 const GROUPS_SHOWN: usize = 10;
-const NODES_SHOWN: usize = 2048;
-/// A longer table of nodes begins folded.
-const NODES_UNFOLDED: usize = 16;
 
-pub(crate) fn render(status: &Status) -> String {
-    let mut jobs: Vec<_> = status.jobs.iter().collect();
-    jobs.sort_by_key(|job| job.nodes.is_empty() && job.workers.is_none());
+/// `end` is that of the launcher that serves the page, which then updates no more.
+pub(crate) fn render(status: &Status, end: Option<&LauncherEnd>) -> String {
+    let jobs = by_condition(&status.jobs);
+    let (described, listed) = jobs.split_at(jobs.len().min(JOBS_DESCRIBED));
+    let worst =
+        jobs.first().map(|job| Condition::of(job)).filter(|&worst| worst < Condition::Running);
     let mut groups: Vec<_> = status.groups.iter().collect();
     groups.sort_by_key(|group| group.waiting_in.is_none());
     let (waits, totals) = (report::waiting_for_keys(status, report::by_address), &status.totals);
@@ -33,14 +36,14 @@ pub(crate) fn render(status: &Status) -> String {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "Musterpoint" }
+                title { @if let Some(worst) = worst { (job::look(worst).mark) " " } "Musterpoint" }
                 link rel="icon" href="data:,";
                 link rel="stylesheet" href="page.css";
                 script src="page.js" defer {}
             }
             body {
                 p #lost role="alert" hidden {}
-                main {
+                main data-ended[end.is_some()] {
                     header {
                         h1 { "Musterpoint" }
                         p .quiet {
@@ -49,13 +52,25 @@ pub(crate) fn render(status: &Status) -> String {
                             " of " (ByteSize(totals.max_memory_bytes as u64))
                         }
                     }
-                    @if let Some(shortage) = report::file_shortage(totals) { p .alarm { (shortage) } }
-                    @for job in jobs.iter().take(JOBS_SHOWN) { (job_section(job)) }
-                    (more(jobs.len(), JOBS_SHOWN, "more job"))
+                    (overview(&jobs))
+                    @if let Some(end) = end {
+                        section data-key="end" {
+                            h2 { "The launcher has exited, so this page no longer updates" }
+                            pre { (end.text) }
+                        }
+                    }
+                    @if let Some(shortage) = report::file_shortage(totals) { p .alarm data-key="shortage" { (shortage) } }
+                    @for job in described { (job::section(job)) }
+                    @if !listed.is_empty() {
+                        section data-key="more jobs" {
+                            h2 { (count(listed.len(), "more job")) }
+                            ul .jobs { @for job in listed { (job::line(job)) } }
+                        }
+                    }
                     @for group in groups.iter().take(GROUPS_SHOWN) { (group_section(group)) }
                     (more(groups.len(), GROUPS_SHOWN, "more group"))
                     (names::sections(&status.names))
-                    @if !waits.is_empty() { section { h2 { "Waiting for keys" } pre { (waits) } } }
+                    @if !waits.is_empty() { section data-key="waits" { h2 { "Waiting for keys" } pre { (waits) } } }
                     @if jobs.is_empty() && groups.is_empty() && status.names.is_empty() && waits.is_empty() {
                         section { p { "No job or group is here, and nobody is waiting. Start one with " code { "musterpoint run --nodes N --store ADDRESS" } "." } }
                     }
@@ -66,113 +81,23 @@ pub(crate) fn render(status: &Status) -> String {
     page.into_string()
 }
 
-fn job_section(job: &Job) -> Markup {
-    let failure = job.rounds.iter().rfind(|round| round.has_failed);
+/// How many jobs are in each condition.
+fn overview(jobs: &[&Job]) -> Markup {
     html! {
-        section {
-            h2 { "Job " (job.name) }
-            p .state { (job_state(job)) }
-            @if let Some(roster) = &job.roster { p { (roster) } }
-            (nodes_out(job))
-            @if let Some(workers) = &job.workers {
-                @if !workers.report.is_empty() {
-                    div .alarm { h3 { "Who is missing, and who waits" } pre { (workers.report.join("\n")) } }
-                }
-                h3 { "Ranks in round " (workers.round) }
-                (workers_grid(workers))
-            }
-            @if let Some(round) = failure {
-                div .failure { h3 { "What ended round " (round.number) } pre { (round.ending.join("\n")) } }
-            }
-            (nodes(job))
-            @if !job.rounds.is_empty() {
-                h3 { "Rounds" }
-                ol .rounds { @for round in job.rounds.iter().rev() { (round_item(round)) } }
+        p .overview data-key="overview" {
+            @for alike in jobs.chunk_by(|a, b| Condition::of(a) == Condition::of(b)) {
+                @let look = job::look(Condition::of(alike[0]));
+                span .badge .(look.class) { (look.mark) " " (alike.len()) " " (look.word) } " "
             }
         }
     }
-}
-
-fn nodes_out(job: &Job) -> Markup {
-    let out =
-        Vec::from_iter(job.nodes.iter().filter_map(|node| Some((node, node.reason.as_ref()?))));
-    html! {
-        @if !out.is_empty() {
-            div .alarm {
-                h3 { "Out of the job" }
-                ul { @for (node, why) in out.iter().take(NODES_SHOWN) {
-                    li { strong { (node.host) } " (pid " (node.pid) ") is " (node.state) ", since " (why) }
-                } }
-                (more(out.len(), NODES_SHOWN, "more node"))
-            }
-        }
-    }
-}
-
-fn workers_grid(workers: &Workers) -> Markup {
-    let states = [
-        (State::Failed, &workers.failed),
-        (State::Missing, &workers.missing),
-        (State::Waiting, &workers.waiting),
-        (State::Stopped, &workers.stopped),
-        (State::Finished, &workers.finished),
-    ];
-    grid(workers.size, &states)
-}
-
-fn nodes(job: &Job) -> Markup {
-    let launchers = job.workers.as_ref().map_or(&[][..], |workers| &workers.launchers);
-    let ranks_of = |rank: Option<usize>, state: NodeState| {
-        launchers
-            .get(rank.filter(|_| state == NodeState::Member)?)
-            .map(|launcher| ranks_text(&launcher.ranks))
-    };
-    // A round's own store knows its launchers, but is not their coordinator.
-    let rows: Vec<_> = match job.rounds.is_empty() && job.nodes.is_empty() {
-        true => launchers
-            .iter()
-            .enumerate()
-            .map(|(rank, l)| (Some(rank), &l.host, l.pid, NodeState::Member))
-            .collect(),
-        false => {
-            job.nodes.iter().map(|node| (node.rank, &node.host, node.pid, node.state)).collect()
-        }
-    };
-    let (total, spares) = (
-        rows.len() + job.unlisted_nodes,
-        rows.iter().filter(|row| row.3 == NodeState::Spare).count(),
-    );
-    html! {
-        @if total > 0 {
-            details open[total <= NODES_UNFOLDED] {
-                summary { (count(total, "node")) @if spares > 0 { ", with " (count(spares, "spare")) } }
-                table {
-                    thead { tr { th { "Node" } th { "Host" } th { "Pid" } th { "State" } th { "Workers" } } }
-                    tbody {
-                        @for &(rank, host, pid, state) in rows.iter().take(NODES_SHOWN) {
-                            tr {
-                                td { @if let Some(rank) = rank { (rank) } }
-                                td { (host) } td { (pid) } td { (state) }
-                                td { (ranks_of(rank, state).unwrap_or_default()) }
-                            }
-                        }
-                    }
-                }
-                (more(total, rows.len().min(NODES_SHOWN), "more node"))
-            }
-        }
-    }
-}
-
-fn round_item(round: &Round) -> Markup {
-    html! { li { (round_times(round)) @if let Some(line) = round.ending.first() { br; span .quiet { (line) } } } }
 }
 
 fn group_section(group: &Group) -> Markup {
     let mut states = vec![(State::Missing, &group.missing), (State::Left, &group.left)];
     states.extend(group.waiting_in.as_ref().map(|_| (State::Waiting, &group.present)));
     html! {
-        section {
+        section data-key={ "group " (group.name) } {
             h2 { "Group " (group.name) }
             p .state {
                 @match &group.waiting_in {
@@ -180,7 +105,7 @@ fn group_section(group: &Group) -> Markup {
                     None => { "running with " (group.size) }
                 }
             }
-            (grid(group.size, &states))
+            (grid(group.size, &states, State::Running))
         }
     }
 }

@@ -42,6 +42,9 @@ pub(crate) struct PolicyOptions {
     /// Take in more nodes only when a round ends for another cause
     #[arg(long, conflicts_with = "grow_after")]
     no_growth: bool,
+    /// Run this with `sh` for each event of the job, with a line of JSON on its stdin
+    #[arg(long, value_name = "COMMAND", value_parser = OsStringValueParser::new().try_map(script))]
+    pub(crate) on_event: Option<OsString>,
 }
 
 impl PolicyOptions {
@@ -55,6 +58,8 @@ impl PolicyOptions {
             max_pause: self.max_pause,
             excludes_nodes: !self.no_exclusion,
             growth: self.grow_after.clone().map_or(otherwise, Growth::After),
+            first_settle: None,
+            reports_events: self.on_event.is_some(),
             health_timeout: self.health_check.as_ref().map(|_| self.health_timeout),
         }
     }

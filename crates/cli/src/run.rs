@@ -20,8 +20,6 @@ use crate::http::HttpOptions;
 use crate::options::{StoreOptions, allowed, duration, name, number};
 use crate::policy::PolicyOptions;
 
-/// How long a client of the store may wait before that is reported, unless a flag says.
-pub(crate) const STALL_AFTER: &str = "10s";
 const DEFAULT_NAME: &str = "default";
 
 /// Start the processes of a job, on this node or on several, and stop them all if one fails
@@ -45,36 +43,46 @@ pub(crate) struct Args {
     /// Start them all again, with a new store, after up to this many failures in the whole job
     #[arg(long, value_name = "K", default_value_t = 0, value_parser = number::<u32>)]
     restarts: u32,
-    /// Say who waits for what once someone has waited this long
-    #[arg(long, value_name = "DURATION", default_value = STALL_AFTER, value_parser = duration)]
-    stall_after: Duration,
     /// How long processes get to stop before SIGKILL [default: 3s after a failure, or else 30s]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     grace: Option<Duration>,
     /// Also write the output to DIR/round_N/rank_R/stdout.log and stderr.log; earlier runs stay in DIR/run_*
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
-    /// Give this rank stdin and the terminal, as for a debugger
-    #[arg(long, value_name = "RANK", value_parser = number::<usize>, conflicts_with_all = ["hang_after", "grow_after"])]
-    attach: Option<usize>,
-    /// Have the next round's workers import these Python modules ahead of it
-    #[arg(long, value_name = "MODULE,…", value_parser = modules)]
-    preload: Vec<Modules>,
     /// Run a job of its own, even if srun or mpirun has started several launchers
     #[arg(long, conflicts_with = "nodes")]
     standalone: bool,
-    /// Admit these addresses with no token, and no others, to the stores that this node hosts; may be repeated or separated by commas [default: $MUSTERPOINT_ALLOW]
-    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
-    allow: Vec<Cidr>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
-    http: HttpOptions,
+    common: CommonOptions,
     #[command(flatten)]
     cluster: ClusterOptions,
     #[command(flatten)]
     unattended: PolicyOptions,
+}
+
+// The flags that torchrun lacks, and that mean the same under it.
+#[derive(clap::Args)]
+pub(crate) struct CommonOptions {
+    /// Read flags from this TOML file, under their own names; the command line wins
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Say who waits for what once someone has waited this long
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    pub(crate) stall_after: Duration,
+    /// Give this rank stdin and the terminal, as for a debugger
+    #[arg(long, value_name = "RANK", value_parser = number::<usize>, conflicts_with_all = ["hang_after", "grow_after"])]
+    pub(crate) attach: Option<usize>,
+    /// Have the next round's workers import these Python modules ahead of it
+    #[arg(long, value_name = "MODULE,…", value_parser = modules)]
+    pub(crate) preload: Vec<Modules>,
+    /// Admit these addresses with no token, and no others, to the stores that this node hosts; may be repeated or separated by commas [default: $MUSTERPOINT_ALLOW]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    pub(crate) allow: Vec<Cidr>,
+    #[command(flatten)]
+    pub(crate) http: HttpOptions,
 }
 
 #[derive(clap::Args)]
@@ -112,11 +120,6 @@ pub(crate) async fn run(args: Args, store: StoreOptions) -> Result<ExitCode> {
             (name.unwrap_or(DEFAULT_NAME.into()), Nodes::Distributed(Box::new(cluster)))
         }
         None => {
-            if let Some(rank) = args.attach.filter(|&rank| rank >= workers) {
-                let message =
-                    format!("--attach: there is no rank {rank} among {workers}; ranks start at 0");
-                return Err(Failure::usage(message));
-            }
             if let (Some(size @ 2..), false) = (scheduled.size, args.standalone) {
                 return Err(Failure::usage(format!(
                     "{size} launchers were started together; give --nodes {size} to make them one \
@@ -126,34 +129,29 @@ pub(crate) async fn run(args: Args, store: StoreOptions) -> Result<ExitCode> {
             (args.job.unwrap_or_else(random_name), on_loopback())
         }
     };
-    let (source, security) = (watch::Sender::default(), store.tls.security()?);
-    if let Some(endpoint) = args.http.metrics.clone() {
-        let guards = (security.clone(), allowed(&args.allow)?);
-        let is_elected =
-            matches!(&nodes, Nodes::Distributed(c) if matches!(c.coordinator, Location::Etcd(_)));
-        tokio::spawn(serve_http((args.http, endpoint), guards, source.subscribe(), is_elected));
-    }
-    launch(Launch {
+    let launch = Launch {
         name,
         command: args.command,
-        preload: args.preload.concat(),
+        preload: args.common.preload.concat(),
         variables: store.tls.variables()?,
         workers,
         role: "default".into(),
         restarts: args.restarts,
-        stall_after: args.stall_after,
+        stall_after: args.common.stall_after,
         grace: args.grace,
         // SIGHUP is not caught, so that `nohup` works. If it kills us, the watchdog kills the job.
         stop_signals: vec![Signal::SIGTERM, Signal::SIGINT, Signal::SIGQUIT],
-        security,
-        source,
+        security: store.tls.security()?,
+        source: watch::Sender::default(),
         policy: args.unattended.policy(),
         health_check: args.unattended.health_check,
-        allowed: args.allow,
+        on_event: args.unattended.on_event,
+        allowed: args.common.allow,
+        attach: args.common.attach,
         nodes,
-        style: Style::Native { attach: args.attach, log_dir: args.log_dir },
-    })
-    .await
+        style: Style::Native { log_dir: args.log_dir },
+    };
+    supervise(launch, args.common.http).await
 }
 
 /// Every node has the same flags, so only the one with the coordinator takes the port. An elected
@@ -203,12 +201,34 @@ impl ClusterOptions {
             job = job.advertise(host);
         }
         let coordinator = store.location_or(scheduled.coordinator)?;
-        Ok(Cluster { job, is_named: name.is_some(), coordinator, finish_timeout: Duration::MAX })
+        Ok(Cluster {
+            job,
+            is_named: name.is_some(),
+            coordinator,
+            first_settle: None,
+            finish_timeout: Duration::MAX,
+        })
     }
 }
 
-pub(crate) async fn launch(launch: Launch) -> Result<ExitCode> {
-    match launch.run().await {
+pub(crate) async fn supervise(launch: Launch, http: HttpOptions) -> Result<ExitCode> {
+    if let (Nodes::Local(_), Some(rank)) =
+        (&launch.nodes, launch.attach.filter(|&rank| rank >= launch.workers))
+    {
+        let workers = launch.workers;
+        return Err(Failure::usage(format!(
+            "--attach: there is no rank {rank} among {workers}; ranks start at 0"
+        )));
+    }
+    let last_update = http.last_update();
+    if let Some(endpoint) = http.metrics.clone() {
+        let guards = (launch.security.clone(), allowed(&launch.allowed)?);
+        let is_elected = matches!(&launch.nodes, Nodes::Distributed(c) if matches!(c.coordinator, Location::Etcd(_)));
+        tokio::spawn(serve_http((http, endpoint), guards, launch.source.subscribe(), is_elected));
+    }
+    let result = launch.run().await;
+    last_update.await;
+    match result {
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => Err(Failure::usage(error)),
         code => Ok(code?.into()),
     }
@@ -230,7 +250,7 @@ fn workers(text: &str) -> std::result::Result<usize, &'static str> {
 pub(crate) type Modules = Vec<String>;
 
 /// `torch, numpy.random`.
-pub(crate) fn modules(text: &str) -> std::result::Result<Modules, String> {
+fn modules(text: &str) -> std::result::Result<Modules, String> {
     let is_name = |part: &str| {
         !part.is_empty() && part.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
     };

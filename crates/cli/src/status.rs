@@ -88,7 +88,7 @@ async fn look(
 }
 
 fn describe(store: &EndpointList, status: &Status) -> String {
-    let (jobs, names) = (report::jobs(status), report::names(&status.names));
+    let (jobs, names) = (report::jobs::describe(status), report::names(&status.names));
     let waiting = report::waiting(status, report::by_address);
     format!("{}\n{jobs}{names}{waiting}", report::totals(store, &status.totals))
 }

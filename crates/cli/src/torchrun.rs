@@ -12,9 +12,8 @@ use musterpoint_launcher::{LONG_GRACE, Launch, Style, TorchrunLogs};
 
 use self::flags::Flags;
 use crate::failure::{Failure, Result};
-use crate::options::{duration, variable};
-use crate::run::{STALL_AFTER, launch};
-use crate::tls::TlsOptions;
+use crate::options::{StoreOptions, variable};
+use crate::run::supervise;
 
 const DEFAULT_PREFIX: &str = "[${role_name}${local_rank}]:";
 
@@ -27,10 +26,10 @@ pub(crate) struct Args {
     words: Vec<OsString>,
 }
 
-pub(crate) async fn torchrun(args: Args, tls: TlsOptions) -> Result<ExitCode> {
-    let flags = Flags::read(args.words);
+pub(crate) async fn torchrun(args: Args, mut store: StoreOptions) -> Result<ExitCode> {
+    let flags = Flags::read(args.words, &mut store)?;
     refuse_unsupported(&flags)?;
-    let (name, nodes) = rendezvous::choose(&flags)?;
+    let (name, nodes) = rendezvous::choose(&flags, store.stated()?).await?;
     let command = workers::command(&flags)?;
     let prefix = flags.log_line_prefix_template.filter(|prefix| !prefix.is_empty());
     let logs = TorchrunLogs {
@@ -43,19 +42,21 @@ pub(crate) async fn torchrun(args: Args, tls: TlsOptions) -> Result<ExitCode> {
         filters: [flags.duplicate_stdout_filters.0, flags.duplicate_stderr_filters.0],
     };
     let grace = flags::or_variable(flags.shutdown_timeout, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")?;
-    launch(Launch {
+    let launch = Launch {
         name,
         command,
-        preload: flags.preload.concat(),
-        variables: tls.variables()?,
+        preload: flags.common.preload.concat(),
+        variables: store.tls.variables()?,
         workers: workers::count(&flags.nproc_per_node)?,
         role: flags.role,
         restarts: flags.max_restarts,
-        stall_after: duration(STALL_AFTER).map_err(Failure::usage)?,
+        stall_after: flags.common.stall_after,
         grace: Some(grace.unwrap_or(LONG_GRACE)),
         stop_signals: flags.signals_to_handle.0,
-        security: tls.security()?,
-        allowed: Vec::new(),
+        security: store.tls.security()?,
+        allowed: flags.common.allow,
+        attach: flags.common.attach,
+        on_event: flags.unattended.on_event.clone(),
         policy: flags.unattended.policy(),
         health_check: flags.unattended.health_check,
         source: Default::default(),
@@ -64,8 +65,8 @@ pub(crate) async fn torchrun(args: Args, tls: TlsOptions) -> Result<ExitCode> {
             logs: Box::new(logs),
             virtual_local_rank: flags.virtual_local_rank,
         },
-    })
-    .await
+    };
+    supervise(launch, flags.common.http).await
 }
 
 fn refuse_unsupported(flags: &Flags) -> Result {

@@ -18,7 +18,18 @@ fn the_version_is_the_packages() {
 
 #[test]
 fn every_command_shows_an_example_of_itself() {
-    let commands = ["serve", "join", "status", "kv", "probe", "watch", "completions"];
+    let commands = [
+        "serve",
+        "join",
+        "status",
+        "kv",
+        "probe",
+        "watch",
+        "stop",
+        "restart",
+        "drain",
+        "completions",
+    ];
     for command in commands
         .into_iter()
         .chain(["run", "register", "lock", "stacks", "torchrun"].into_iter().filter(|_| cfg!(unix)))

@@ -44,6 +44,8 @@ pub struct Launch {
     pub policy: Policy,
     /// A shell command that fails on a node that is to stay out. The policy must have its timeout.
     pub health_check: Option<OsString>,
+    /// A shell command that is given each event. The policy must say that there is one.
+    pub on_event: Option<OsString>,
     /// The time between a signal and a kill, if it is to be the same for every cause.
     pub grace: Option<Duration>,
     /// The signals that stop the job.
@@ -52,6 +54,8 @@ pub struct Launch {
     pub security: Security,
     /// Who may connect to the stores that this launcher hosts, if not just their owner.
     pub allowed: Vec<Cidr>,
+    /// The rank that gets stdin and the terminal.
+    pub attach: Option<usize>,
     /// Is given each coordinator, or each store of a job on one node.
     pub source: watch::Sender<Source>,
     /// Where the job runs.
@@ -78,6 +82,8 @@ pub struct Cluster {
     pub is_named: bool,
     /// Where the coordinator is.
     pub coordinator: Location,
+    /// The settle time of the first round, if that has its own.
+    pub first_settle: Option<Duration>,
     /// How long to wait for the other nodes once this one's workers have succeeded.
     pub finish_timeout: Duration,
 }
@@ -87,8 +93,6 @@ pub struct Cluster {
 pub enum Style {
     /// Those of `musterpoint run`.
     Native {
-        /// The rank that gets stdin and the terminal.
-        attach: Option<usize>,
         /// Where to keep a copy of the output.
         log_dir: Option<PathBuf>,
     },
@@ -127,7 +131,10 @@ impl Launch {
             let (script, arguments) = script_of(&self.command);
             cluster.job = internal::unnamed(cluster.job.clone(), script, arguments);
         }
-        self.policy.excludes_nodes &= self.is_distributed();
+        match &self.nodes {
+            Nodes::Local(_) => self.policy.excludes_nodes = false,
+            Nodes::Distributed(cluster) => self.policy.first_settle = cluster.first_settle,
+        }
         let mut inbox = Inbox::open()?;
         self.variables.append(&mut inbox.variables);
         Driver::new(&self, inbox)?.run().await
@@ -158,6 +165,7 @@ impl Launch {
             },
             is_distributed: self.is_distributed(),
             is_named: !matches!(&self.nodes, Nodes::Distributed(cluster) if !cluster.is_named),
+            awaits_leftovers: matches!(self.style, Style::Torchrun { .. }),
             has_standbys: !self.preload.is_empty(),
         }
     }

@@ -44,7 +44,7 @@ pub use musterpoint_proto::job::message::{Growth, Policy};
 pub use nix::sys::signal::Signal;
 
 pub use self::limits::raise_descriptor_limit;
-pub use self::location::{Location, Source};
+pub use self::location::{LauncherEnd, Location, Source};
 pub use self::log::{LogThread, LogWriter};
 #[cfg(unix)]
 pub use self::{

@@ -140,6 +140,10 @@ impl Output {
         self.writers.say(prefix, text.as_bytes());
     }
 
+    pub(crate) fn say_error(&self, text: &str) {
+        self.say("", &format!("{} error: {text}", crate::text::time_of_day(0.0)));
+    }
+
     /// Queues work on files, which comes after what is queued for them. Its error is reported.
     pub(crate) fn with_files(&self, work: impl FnOnce() -> io::Result<()> + Send + 'static) {
         self.writers.with_files(Box::new(work));

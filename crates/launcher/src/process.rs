@@ -189,6 +189,7 @@ impl Processes {
     /// Signals the processes that have turned up since. Gives whether the stop has come to its end,
     /// with none left and none that `is_starting`.
     pub(crate) fn sweep(&mut self, is_starting: bool) -> bool {
+        let is_starting = is_starting || self.helpers.is_starting();
         let is_empty =
             |group: &Pid| !self.ranks.contains_key(group) && killpg(*group, None).is_err();
         self.groups.extract_if(is_empty).for_each(|group| self.watchdog.sender().unregister(group));
@@ -278,7 +279,8 @@ impl Processes {
             self.groups.contains(pid)
                 || tree::info(*pid).is_some_and(|p| self.groups.contains(&p.group))
         };
-        let strays = self.children().filter(|pid| !is_in_group(pid));
+        // One may be a helper that is not known yet. A later sweep finds the others.
+        let strays = self.children().filter(|pid| !self.helpers.is_starting() && !is_in_group(pid));
         self.groups.iter().map(|group| Pid::from_raw(-group.as_raw())).chain(strays).collect()
     }
 

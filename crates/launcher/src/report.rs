@@ -1,12 +1,12 @@
 //! A store's status in words, at a length that does not grow with the job.
 
+pub mod jobs;
+
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use bytesize::ByteSize;
-use musterpoint_proto::status::{
-    Claimant, Group, Job, JobState, Name, Node, NodeState, Round, Status, Totals, Wait,
-};
+use musterpoint_proto::status::{Claimant, Group, Name, Status, Totals, Wait};
 
 use crate::text::{count, first_few, printable, time};
 
@@ -67,17 +67,6 @@ pub fn waiting_for_keys(status: &Status, name: impl Fn(&[&Wait]) -> String) -> S
     lines(&by_keys, "sets of keys", describe) + &unlisted
 }
 
-/// A few lines for each job: its nodes, who is missing, and its rounds.
-pub fn jobs(status: &Status) -> String {
-    // The jobs that have ended are the least likely to be asked about.
-    let mut jobs: Vec<_> = status.jobs.iter().collect();
-    jobs.sort_by_key(|job| job.nodes.is_empty() && job.workers.is_none());
-    let shown = jobs.iter().take(LINES_SHOWN).flat_map(|job| job_lines(job));
-    let more =
-        (jobs.len() > LINES_SHOWN).then(|| format!("… and {} more jobs", jobs.len() - LINES_SHOWN));
-    shown.chain(more).map(|line| printable(&line) + "\n").collect()
-}
-
 /// A few lines for each name: who is registered, who holds its lock, and who waits.
 pub fn names(names: &[Name]) -> String {
     let mut names = Vec::from_iter(names);
@@ -121,84 +110,6 @@ pub fn name_state(name: &Name) -> String {
 
 fn claimant(Claimant { value, host, pid, .. }: &Claimant) -> String {
     printable(format!("{value} (host {host}, pid {pid})").trim_start())
-}
-
-/// As in `running on 3 of 2:4 nodes, with 24 ranks`.
-pub fn job_state(job: &Job) -> String {
-    let Job { state, min_nodes: min, max_nodes: max, .. } = job;
-    let size = job
-        .rounds
-        .last()
-        .map(|round| round.size)
-        .or(job.workers.as_ref().map(|w| w.launchers.len()));
-    let range = if min == max { String::new() } else { format!(" of {min}:{max}") };
-    let nodes = size
-        .filter(|_| *state == JobState::Running)
-        .map(|size| format!(" on {}{range}", count(size, "node")));
-    let ranks = job
-        .workers
-        .as_ref()
-        .filter(|_| nodes.is_some())
-        .map(|w| format!(", with {}", count(w.size, "rank")));
-    format!("{state}{}{}", nodes.unwrap_or_default(), ranks.unwrap_or_default())
-}
-
-/// As in `round 2, on 3 nodes, ended 5s ago after 1m`.
-pub fn round_times(round: &Round) -> String {
-    let when = match round.ended_seconds_ago {
-        Some(ago) => {
-            format!("ended {} ago after {}", time(ago), time(round.began_seconds_ago - ago))
-        }
-        None => format!("has run for {}", time(round.began_seconds_ago)),
-    };
-    format!("round {}, on {}, {when}", round.number, count(round.size, "node"))
-}
-
-fn job_lines(job: &Job) -> Vec<String> {
-    const ROUNDS_SHOWN: usize = 5;
-
-    let mut lines = vec![format!("job \"{}\": {}", job.name, job_state(job))];
-    lines.extend(job.roster.iter().map(|roster| format!("  {roster}")));
-    for state in [NodeState::Member, NodeState::Spare] {
-        let nodes: Vec<_> = job.nodes.iter().filter(|node| node.state == state).collect();
-        let name = |&&Node { rank, ref host, pid, .. }: &&Node| {
-            format!(
-                "{}{host} (pid {pid})",
-                rank.map_or(String::new(), |rank| format!("{rank} on "))
-            )
-        };
-        let total = nodes.len() + if state == NodeState::Member { job.unlisted_nodes } else { 0 };
-        if !nodes.is_empty() {
-            lines.push(format!(
-                "  {}: {}",
-                count(total, &state.to_string()),
-                first_few(nodes.iter().map(name), total)
-            ));
-        }
-    }
-    let out = job.nodes.iter().filter_map(|node| Some((node, node.reason.as_ref()?)));
-    let describe = |(node, why): (&Node, _)| {
-        format!("  {}: {} (pid {}), since {why}", node.state, node.host, node.pid)
-    };
-    lines.extend(out.clone().take(LINES_SHOWN).map(describe));
-    if let more @ 1.. = out.count().saturating_sub(LINES_SHOWN) {
-        lines.push(format!("  … and {} out of the job", count(more, "more node")));
-    }
-    let report = job.workers.iter().flat_map(|workers| &workers.report);
-    lines.extend(report.map(|line| format!("  {line}")));
-    let newest_failure = job.rounds.iter().rposition(|round| round.has_failed);
-    for (index, round) in
-        job.rounds.iter().enumerate().skip(job.rounds.len().saturating_sub(ROUNDS_SHOWN))
-    {
-        lines.push(format!(
-            "  {}{}",
-            round_times(round),
-            if round.ending.is_empty() { "" } else { ":" }
-        ));
-        let most = if Some(index) == newest_failure { LINES_SHOWN } else { 1 };
-        lines.extend(round.ending.iter().take(most).map(|line| format!("    {line}")));
-    }
-    lines
 }
 
 /// Counts the waiting clients, and names the first few by address and process id.

@@ -13,6 +13,7 @@ pub(crate) mod driver;
 mod event;
 mod health;
 mod inquiry;
+mod job_event;
 mod notice;
 mod round;
 #[cfg(test)]
@@ -31,6 +32,7 @@ use nix::sys::signal::Signal;
 
 pub(crate) use self::event::{Action, Event, Fault, JobEnd, Request, WorkerEnd};
 use self::health::Health;
+use self::job_event::JobEvent;
 pub(crate) use self::notice::{Notice, Sequel};
 use self::round::{Conclusion, Round};
 use crate::diagnosis::evidence::Quiet;
@@ -63,6 +65,8 @@ pub(crate) struct Settings {
     pub(crate) is_distributed: bool,
     /// Whether someone has named the job, so that a node which shares the name means this job.
     pub(crate) is_named: bool,
+    /// Whether what workers leave running when they succeed gets the grace to finish.
+    pub(crate) awaits_leftovers: bool,
     /// Whether workers start as standbys.
     pub(crate) has_standbys: bool,
 }
@@ -82,6 +86,8 @@ pub(crate) struct Supervisor {
     needs_check: bool,
     /// Why this node stays out, as the job was last told between rounds.
     told_unfit: Option<Unfit>,
+    /// Whether this node is the one to publish the job's end.
+    is_reporter: bool,
 }
 
 #[derive(Debug)]
@@ -134,6 +140,7 @@ impl Supervisor {
             told_unfit: health.unfit(),
             health,
             needs_check: false,
+            is_reporter: false,
         }
     }
 
@@ -148,7 +155,12 @@ impl Supervisor {
             (Event::HealthChecked(result), Phase::Waiting | Phase::InRound(_)) => {
                 self.health.take_result(result, &mut self.context, now);
             }
-            (Event::Excluded(why), _) => self.context.say(Notice::Excluded(why)),
+            (Event::Excluded(why), _) => {
+                why.iter().for_each(|why| self.publish(JobEvent::Excluded(why.clone())));
+                self.context.say(Notice::Excluded(why));
+            }
+            (Event::Drained(by), _) => self.context.say(Notice::Drained(by)),
+            (Event::Report, _) => self.is_reporter = true,
             (Event::Pause(time), _) => self.context.say(Notice::Pause(time)),
             (Event::Settled(ending), _) => self.take_settled(ending),
             (Event::JobOver(end), phase) => {
@@ -286,8 +298,17 @@ impl Supervisor {
     }
 
     /// Reports how a round has ended, once its workers have.
-    fn conclude_round(&mut self, Conclusion { round, placement, ending }: Conclusion) {
-        if ending == Ending::Finished {
+    fn conclude_round(&mut self, Conclusion { round, node, placement, ending }: Conclusion) {
+        if node == ending.reporter(round.size) {
+            self.publish(JobEvent::RoundEnded(ending.clone()));
+            if ending.is_failure() {
+                self.publish(JobEvent::RootCause(Box::new(Verdict::of_ending(
+                    &ending,
+                    placement.as_deref(),
+                ))));
+            }
+        }
+        if matches!(ending, Ending::Finished | Ending::Stopped(_)) {
             return;
         }
         if !ending.is_failure() {
@@ -314,6 +335,10 @@ impl Supervisor {
         }
     }
 
+    fn publish(&mut self, event: JobEvent) {
+        self.context.publish(self.last_round.as_ref(), event);
+    }
+
     fn take_settled(&mut self, ending: Ending) {
         if let Some(unsettled) = &mut self.unsettled {
             unsettled.ending = ending;
@@ -330,6 +355,11 @@ impl Supervisor {
 
     /// Says how the job has ended, and waits for the output.
     fn flush(&mut self, now: Instant) {
+        match (self.context.fault.clone(), self.end.clone()) {
+            (None, Some(end)) if self.is_reporter => self.publish(JobEvent::Outcome(end)),
+            (Some(fault), _) => self.publish(JobEvent::LauncherFailed(fault)),
+            (None, _) => {}
+        }
         let code = match (self.context.fault.take(), self.end.take()) {
             // Whoever has stopped the job needs no reason for its end.
             _ if self.context.stopped_by.is_some() => 1,
@@ -339,6 +369,10 @@ impl Supervisor {
                 code
             }
             (None, Some(JobEnd::Failed(ending))) => self.report_failure(ending),
+            (None, Some(JobEnd::Stopped(by))) => {
+                self.context.say(Notice::Stopped(by));
+                1
+            }
             (None, Some(JobEnd::Succeeded))
                 if self.last_round.is_some() || self.context.settings.is_named =>
             {
@@ -396,6 +430,12 @@ impl Context {
 
     fn say(&mut self, notice: Notice) {
         self.act(Action::Say(notice));
+    }
+
+    fn publish(&mut self, round: Option<&RoundInfo>, event: JobEvent) {
+        if self.settings.policy.reports_events {
+            self.act(Action::Publish(event, round.cloned().map(Box::new)));
+        }
     }
 
     /// Whether this node is to leave the job as soon as its workers are gone.

@@ -1,9 +1,11 @@
 //! Small pieces of the sentences that people read.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use musterpoint_proto::status::Ranks;
 use musterpoint_util::Printable;
+#[cfg(unix)]
+pub(crate) use musterpoint_util::cut;
 
 const NAMES_SHOWN: usize = 3;
 
@@ -15,15 +17,6 @@ pub fn ranks_text(ranks: &Ranks) -> String {
 /// Text from another process, as one line that a terminal only shows.
 pub fn printable(text: &str) -> String {
     Printable(text.as_bytes()).to_string()
-}
-
-/// At most `len` bytes of `text`, which then ends in an ellipsis.
-#[cfg(unix)]
-pub(crate) fn cut(text: &str, len: usize) -> String {
-    match text.len() > len {
-        true => format!("{}…", &text[..text.floor_char_boundary(len - '…'.len_utf8())]),
-        false => text.into(),
-    }
 }
 
 /// The first few of `total` names, and how many more there are.
@@ -43,4 +36,11 @@ pub fn count(number: usize, noun: &str) -> String {
 /// In whole seconds, as in `1h 2m 3s`.
 pub fn time(seconds: f64) -> humantime::FormattedDuration {
     humantime::format_duration(Duration::from_secs(seconds as u64))
+}
+
+/// What the time was so many seconds ago, as in `2027-01-02T06:47:19Z`.
+pub fn time_of_day(seconds_ago: f64) -> humantime::Rfc3339Timestamp {
+    let ago = Duration::try_from_secs_f64(seconds_ago).unwrap_or_default();
+    let time = SystemTime::now().checked_sub(ago).unwrap_or(UNIX_EPOCH);
+    humantime::format_rfc3339_seconds(time.max(UNIX_EPOCH))
 }

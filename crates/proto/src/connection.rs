@@ -156,6 +156,11 @@ impl Connections {
     }
 
     /// For ids from lists that closed connections are not removed from.
+    pub(crate) fn ids_where(&self, is_wanted: impl Fn(&Connection) -> bool) -> Vec<ConnectionId> {
+        let wanted = self.all.iter().filter(|(_, connection)| is_wanted(connection));
+        wanted.map(|(index, _)| ConnectionId::from_index(index)).collect()
+    }
+
     pub(crate) fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
         self.all.get_mut(id.index())
     }
@@ -246,6 +251,9 @@ pub enum CloseReason {
     /// The client does not read what the coordinator or the relay has to tell it.
     #[error("it has too many messages unread")]
     NotReading,
+    /// The store is cleared for a job's next round.
+    #[error("it belongs to an earlier round")]
+    NewRound,
     /// The relay has no way to refuse a call.
     #[error("the memory limit leaves no room for its relay message")]
     NoRoom,

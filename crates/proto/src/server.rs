@@ -60,6 +60,8 @@ pub struct Config {
     pub reset_after: Option<Duration>,
     /// Whether the driver admits only one owner, whose user names may then differ between hosts.
     pub has_one_owner: bool,
+    /// Whether a job's node hosts it, and so takes it along when it ends.
+    pub is_in_node: bool,
     /// The longest silence time of a lock's holder.
     pub max_silence: Duration,
     /// Whether no client can have known an earlier store at this one's address.
@@ -82,6 +84,7 @@ impl Default for Config {
             max_buffered: four_gib,
             reset_after: None,
             has_one_owner: false,
+            is_in_node: false,
             max_silence: Duration::from_secs(10),
             is_first: true,
             clock: Duration::ZERO,
@@ -147,7 +150,7 @@ impl Store {
             keyspace: Keyspace::new(&pool),
             waits: Waits::default(),
             groups: GroupTable::new(Ledger::new(&pool)),
-            jobs: Coordinator::default(),
+            jobs: Coordinator::new(config.is_in_node),
             registry: Table::new(&config, now),
             liveness: Liveness::default(),
             relay: Relay::default(),

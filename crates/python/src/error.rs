@@ -12,6 +12,7 @@ use crate::arguments::invalid;
 import_exception!(musterpoint._errors, Error);
 import_exception!(musterpoint._errors, Disconnected);
 import_exception!(musterpoint._errors, JobFailed);
+import_exception!(musterpoint._errors, JobStopped);
 import_exception!(musterpoint._errors, LockLost);
 import_exception!(musterpoint._errors, MemberLost);
 import_exception!(musterpoint._errors, RoundEnded);
@@ -46,6 +47,7 @@ pub(crate) fn of_group(error: rendezvous::Error) -> PyErr {
         MemberLost => self::MemberLost::new_err((message, ranks)),
         RoundEnded => self::RoundEnded::new_err((message, ranks)),
         JobFailed => self::JobFailed::new_err((message, ranks)),
+        Stopped => JobStopped::new_err(message),
         LockLost => self::LockLost::new_err(message),
         InvalidInput => invalid(message),
         _ => Error::new_err((message, ranks)),

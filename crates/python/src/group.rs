@@ -26,6 +26,7 @@ pub(crate) struct Group {
     _served: Served,
 }
 
+#[expect(clippy::large_enum_variant, reason = "each is on the heap already, in a Python object")]
 pub(crate) enum Membership {
     Group(rendezvous::Group),
     Round(rendezvous::Round),

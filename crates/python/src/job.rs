@@ -116,6 +116,17 @@ impl Job {
         })
     }
 
+    /// Ends the job for every node, and tells them that `by` has stopped it.
+    fn stop(&self, by: String) -> PyResult<Call> {
+        self.0.call(
+            || Ok(()),
+            async move |job| {
+                internal::stop(&job, &by);
+                Ok(())
+            },
+        )
+    }
+
     fn leave(&self) -> PyResult<Call> {
         self.0.end(|job| job.leave().map(Ok))
     }
@@ -144,6 +155,8 @@ fn describe(end: RoundEnd) -> (&'static str, String) {
         RoundEndKind::Finished => "finished",
         RoundEndKind::Grown => "grown",
         RoundEndKind::Displaced => "displaced",
+        RoundEndKind::Stopped => "stopped",
+        RoundEndKind::Restarted => "restarted",
         RoundEndKind::Failed => "failed",
         RoundEndKind::Left => "left",
         RoundEndKind::Lost => "lost",

@@ -7,6 +7,7 @@
 
 mod arguments;
 mod call;
+mod control;
 mod error;
 mod exclusive;
 mod group;
@@ -24,6 +25,7 @@ mod _native {
     use crate::{
         arguments::master,
         call::{Call, next_completed},
+        control::steer,
         group::{Group, join},
         job::{Job, Round},
         process::leave_parent,

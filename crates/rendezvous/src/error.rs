@@ -3,7 +3,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use musterpoint_proto::group::message::{Attendance, Collective, Failure};
-use musterpoint_proto::job::message::{Conflict, Difference, Ending, Outcome};
+use musterpoint_proto::job::message::{Conflict, Difference, Ending, Objection, Operator, Outcome};
 use musterpoint_proto::wire::ProtocolViolation;
 use musterpoint_proto::wire::{Departure, Process};
 use musterpoint_store::link::{Loss, OpenError};
@@ -61,6 +61,12 @@ pub enum ErrorKind {
     Superseded,
     /// A [`Lock`](crate::Lock) is no longer held, and another may have it.
     LockLost,
+    /// An operator has stopped the job.
+    Stopped,
+    /// No job or host has the name that [`JobControl`](crate::JobControl) was given, or several may be meant.
+    NotFound,
+    /// The job cannot do what [`JobControl`](crate::JobControl) has asked.
+    Declined,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -110,12 +116,20 @@ pub(crate) enum Cause {
     Refused(Conflict),
     #[error("{0}")]
     NoRound(Box<NoRound>),
-    #[error("{0}; no restart is left")]
+    #[error("{}", Outcome::Failed(RoundEnd::clone(.0).0))]
     JobFailed(RoundEnd),
+    #[error("stopped by {0}")]
+    Stopped(Operator),
+    #[error(transparent)]
+    Objection(Objection),
+    #[error("no effect within {0:?}; an order that the coordinator has taken stands")]
+    NoEffect(Duration),
     #[error("{}", Outcome::Superseded)]
     Superseded,
     #[error("{}", Outcome::Forgotten)]
     Forgotten,
+    #[error("cannot clear the store for the next round, since other clients keep using its keys")]
+    KeysInUse,
     #[error("the runtime has shut down")]
     DriverStopped,
     #[error("the task that drives it has failed: {0}")]
@@ -242,6 +256,7 @@ impl Error {
             Cause::Group(Failure::TimedOut(_))
             | Cause::NoAnswer
             | Cause::NoRound(_)
+            | Cause::NoEffect(_)
             | Cause::NotDialed(_)
             | Cause::StillHosting => ErrorKind::TimedOut,
             Cause::Open(OpenError::Connect(error))
@@ -261,6 +276,11 @@ impl Error {
             Cause::Group(Failure::Ended(_)) => ErrorKind::RoundEnded,
             Cause::Registry(failure) => failure.kind(),
             Cause::JobFailed(_) => ErrorKind::JobFailed,
+            Cause::Stopped(_) => ErrorKind::Stopped,
+            Cause::Objection(
+                Objection::BelowMinimum { .. } | Objection::Ended(_) | Objection::TooMany,
+            ) => ErrorKind::Declined,
+            Cause::Objection(_) => ErrorKind::NotFound,
             Cause::Superseded => ErrorKind::Superseded,
             Cause::Group(Failure::Full { .. }) => ErrorKind::Full,
             Cause::Group(Failure::Mismatch(_)) | Cause::Refused(Conflict::Terms { .. }) => {
@@ -273,6 +293,7 @@ impl Error {
             | Cause::StoreLost { .. }
             | Cause::HostUnreachable { .. }
             | Cause::StoreFull
+            | Cause::KeysInUse
             | Cause::Forgotten
             | Cause::Alone(_)
             | Cause::Refused(Conflict::Full)
@@ -383,6 +404,7 @@ impl From<Error> for io::Error {
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::MemberLost => io::ErrorKind::ConnectionAborted,
             ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            ErrorKind::NotFound => io::ErrorKind::NotFound,
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)

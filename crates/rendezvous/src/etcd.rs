@@ -137,9 +137,16 @@ impl Etcd {
     /// Cancel safe: it changes nothing.
     #[doc(hidden)]
     pub async fn coordinators(&self, timeout: Duration) -> Result<Vec<(String, Endpoint)>, Error> {
+        self.list_coordinators(timeout).await.map_err(|cause| Context::default().error(cause))
+    }
+
+    pub(crate) async fn list_coordinators(
+        &self,
+        timeout: Duration,
+    ) -> Result<Vec<(String, Endpoint)>, Cause> {
         let cluster = Cluster::new(self.clone());
         let listing = cluster.ask(timeout, |client| keys::list_leaders(client, &self.prefix));
-        listing.await.map_err(|failure| Context::default().error(Cause::Etcd(failure.text)))
+        listing.await.map_err(|failure| Cause::Etcd(failure.text))
     }
 
     /// The names that have registrations or a lock. It fails as [`coordinators`](Self::coordinators) does.

@@ -4,6 +4,7 @@
 //! here are the caller's end of that task.
 
 mod builder;
+mod control;
 mod coordination;
 mod coordinator_link;
 mod driver;
@@ -20,6 +21,7 @@ mod unnamed;
 use std::ops::RangeInclusive;
 
 pub use self::builder::JobBuilder;
+pub use self::control::{Effect, JobControl};
 pub use self::ending::{RoundEnd, RoundEndKind};
 pub use self::hosting::Hosting;
 pub use self::roster::Roster;
@@ -85,6 +87,7 @@ impl Job {
     /// Each error is final, and later calls give it again.
     ///
     /// - [`JobFailed`](crate::ErrorKind::JobFailed) if a round failed with no restart left.
+    /// - [`Stopped`](crate::ErrorKind::Stopped) if an operator has [stopped](JobControl::stop) the job.
     /// - [`Superseded`](crate::ErrorKind::Superseded) if the name now belongs to another run.
     /// - [`TimedOut`](crate::ErrorKind::TimedOut) if no round formed in time, with who has come or why
     ///   there is no coordinator. Also if this node cannot learn whether its round has succeeded.

@@ -40,7 +40,9 @@ pub use etcd::Etcd;
 pub use group::Group;
 #[doc(hidden)]
 pub use job::internal;
-pub use job::{Hosting, Job, JobBuilder, Roster, Round, RoundEnd, RoundEndKind};
+pub use job::{
+    Effect, Hosting, Job, JobBuilder, JobControl, Roster, Round, RoundEnd, RoundEndKind,
+};
 pub use musterpoint_proto::group::Gathered;
 pub use musterpoint_proto::group::message::Attendance;
 #[doc(inline)]

@@ -93,6 +93,15 @@ impl Server {
         self.shared.access.allow_list.iter().for_each(|list| list.allow_connection(peer));
     }
 
+    /// Closes the clients that use keys, and forgets those. Gives `false` until that is done.
+    #[doc(hidden)]
+    pub fn try_clear_keys(&self) -> bool {
+        let state = &mut *self.shared.lock();
+        let is_done = state.store.try_clear_keys();
+        self.shared.follow_up(state);
+        is_done
+    }
+
     /// The totals, and who is waiting for what.
     ///
     /// With very many waits this keeps the calling thread busy for a while.

@@ -22,7 +22,7 @@ pub use error::{Causes, IoCause};
 #[cfg(feature = "tokio")]
 pub use linger::close_lingering;
 pub use panic::{catch_panic, panic_error};
-pub use printable::Printable;
+pub use printable::{Printable, cut};
 pub use recv_buffer::RecvBuffer;
 #[cfg(feature = "signal")]
 pub use signal::stop_signal;

@@ -21,6 +21,8 @@ pub(super) enum State {
     Stopped,
     Finished,
     Left,
+    /// It was running when its round ended, and nothing more is known.
+    Unknown,
 }
 
 impl State {
@@ -34,13 +36,14 @@ impl State {
             Self::Stopped => ("stopped", "■"),
             Self::Finished => ("finished", "✓"),
             Self::Left => ("left", "↩"),
+            Self::Unknown => ("unknown", "·"),
         }
     }
 }
 
-/// A rank has the first of `states` that lists it, and is running if none does.
-pub(super) fn grid(size: usize, states: &[(State, &Ranks)]) -> Markup {
-    let mut runs = RangeMap::from_iter((size > 0).then_some((0..size, State::Running)));
+/// A rank has the first of `states` that lists it, and otherwise `rest`.
+pub(super) fn grid(size: usize, states: &[(State, &Ranks)], rest: State) -> Markup {
+    let mut runs = RangeMap::from_iter((size > 0).then_some((0..size, rest)));
     for (state, ranks) in states.iter().rev() {
         let ranges =
             ranks.ranges().map(|range| *range.start()..size.min(range.end().saturating_add(1)));
@@ -49,7 +52,7 @@ pub(super) fn grid(size: usize, states: &[(State, &Ranks)]) -> Markup {
     let runs_of = |state: State| {
         runs.iter().filter(move |(_, other)| **other == state).map(|(run, _)| run.clone())
     };
-    let present = states.iter().map(|&(state, _)| state).chain([State::Running]);
+    let present = states.iter().map(|&(state, _)| state).chain([rest]);
     let present: Vec<_> = present.filter(|&state| runs_of(state).next().is_some()).collect();
     let columns = (2 * size.isqrt()).next_multiple_of(10).max(10);
     html! {

@@ -21,18 +21,18 @@ pub(super) fn sections(names: &[Name]) -> Markup {
 fn section(name: &Name) -> Markup {
     let listed = name.entries.len() + name.waiters.len();
     html! {
-        section {
+        section data-key={ "name " (name.name) } {
             h2 { "Name " (name.name) }
             p .state { (name_state(name)) }
             @if listed > 0 || name.holder.is_some() {
-                table {
+                div .scrolls tabindex="0" { table {
                     thead { tr { th { "Role" } th { "Value" } th { "Host" } th { "Pid" } } }
                     tbody {
                         @if let Some(holder) = &name.holder { (row("holds the lock", holder)) }
                         @for waiter in &name.waiters { (row("waits", waiter)) }
                         @for entry in &name.entries { (row("registered", entry)) }
                     }
-                }
+                } }
                 (more(name.entry_count + name.waiter_count, listed, "other"))
             }
         }

@@ -39,6 +39,8 @@ impl Conf {
             conf.set(pair, join_key, backend.starts_with("etcd"))
                 .map_err(|error| Failure::usage(format!("--rdzv-conf {pair}: {error}")))?;
         }
+        conf.settle = flags.settle.or(conf.settle);
+        conf.is_host = if flags.no_host { Some(false) } else { conf.is_host };
         Ok(conf)
     }
 
@@ -83,7 +85,9 @@ impl Conf {
             ("key" | "ssl_cert_key", path) if is_etcd => self.key = Some(path.into()),
             ("cacert" | "ca_cert", path) if is_etcd => self.ca = Some(path.into()),
             ("etcd_prefix", prefix) if is_etcd => self.etcd_prefix = prefix.into(),
-            _ => return Err("this is not supported".into()),
+            ("store_type", _) => return Err("this is not supported".into()),
+            // torchrun ignores them, so scripts have them.
+            (key, _) => tracing::warn!("--rdzv-conf: {key:?} has no effect"),
         }
         Ok(())
     }

@@ -6,13 +6,14 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
-use clap::{Arg, CommandFactory, FromArgMatches};
+use clap::{Arg, Args, CommandFactory, FromArgMatches};
 use musterpoint_launcher::{ByRank, Signal};
 
+use crate::config;
 use crate::failure::{self, Failure};
-use crate::options::{duration, number, variable};
+use crate::options::{StoreOptions, duration, number, variable};
 use crate::policy::PolicyOptions;
-use crate::run::{Modules, modules, node_count};
+use crate::run::{CommonOptions, node_count};
 
 /// torchrun reads no variable for these.
 const WITHOUT_VARIABLE: [&str; 3] = ["logs_specs", "numa_binding", "print_completion"];
@@ -32,10 +33,10 @@ Example:
 )]
 pub(super) struct Flags {
     /// The number of nodes
-    #[arg(long, value_name = "N|MIN:MAX", default_value = "1", value_parser = node_count)]
+    #[arg(long, value_name = "N|MIN:MAX", default_value = "1", value_parser = node_count, visible_alias = "nodes")]
     pub(super) nnodes: RangeInclusive<usize>,
-    /// The workers on this node: a number, cpu, gpu, xpu or auto
-    #[arg(long, value_name = "N", default_value = "1")]
+    /// The workers on this node: a number, cpu, auto, or a kind of device such as gpu, xpu or npu
+    #[arg(short = 'n', long, value_name = "N", default_value = "1", visible_alias = "processes")]
     pub(super) nproc_per_node: String,
     /// static, c10d, etcd or etcd-v2
     #[arg(long, value_name = "NAME", default_value = "static")]
@@ -44,7 +45,7 @@ pub(super) struct Flags {
     #[arg(long, value_name = "HOST[:PORT]", default_value = "", hide_default_value = true)]
     pub(super) rdzv_endpoint: String,
     /// The job's name
-    #[arg(long, value_name = "NAME", default_value = "none")]
+    #[arg(long, value_name = "NAME", default_value = "none", visible_alias = "job")]
     pub(super) rdzv_id: String,
     /// Timeouts, and is_host
     #[arg(long, value_name = "KEY=VALUE,…", default_value = "", hide_default_value = true)]
@@ -53,7 +54,7 @@ pub(super) struct Flags {
     #[arg(long)]
     pub(super) standalone: bool,
     /// How many failures, in the whole job, are followed by a restart
-    #[arg(long, value_name = "K", default_value_t = 0, value_parser = number::<u32>)]
+    #[arg(long, value_name = "K", default_value_t = 0, value_parser = number::<u32>, visible_alias = "restarts")]
     pub(super) max_restarts: u32,
     /// A worker's exit is noticed at once, whatever this is
     #[arg(long, value_name = "SECONDS", value_parser = duration)]
@@ -104,13 +105,13 @@ pub(super) struct Flags {
     #[arg(long, value_name = "PORT", value_parser = number::<u16>)]
     pub(super) master_port: Option<u16>,
     /// Where the others find this node
-    #[arg(long, value_name = "HOST")]
+    #[arg(long, value_name = "HOST", visible_alias = "advertise")]
     pub(super) local_addr: Option<String>,
     /// The signals that are passed on and stop the job
     #[arg(long, value_name = "NAME,…", default_value = "SIGTERM,SIGINT,SIGHUP,SIGQUIT", value_parser = signals)]
     pub(super) signals_to_handle: List<Signal>,
     /// How long workers get to stop before SIGKILL [default: 30]
-    #[arg(long, value_name = "SECONDS", value_parser = duration)]
+    #[arg(long, value_name = "SECONDS", value_parser = duration, visible_alias = "grace")]
     pub(super) shutdown_timeout: Option<Duration>,
     /// Fail if the other nodes finish this much later than this one [default: no limit]
     #[arg(long, value_name = "SECONDS", value_parser = duration)]
@@ -118,9 +119,18 @@ pub(super) struct Flags {
     /// Give each worker LOCAL_RANK=0 and one visible device
     #[arg(long)]
     pub(super) virtual_local_rank: bool,
-    /// Have the next round's workers import these modules ahead of it. torchrun lacks this
-    #[arg(long, value_name = "MODULE,…", value_parser = modules)]
-    pub(super) preload: Vec<Modules>,
+    /// How long to wait for more nodes after MIN, in place of last_call_timeout
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub(super) settle: Option<Duration>,
+    /// How long to wait for a round to form, in place of join_timeout
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub(super) timeout: Option<Duration>,
+    /// How long a node may be silent before it counts as lost, in place of the keep_alive keys
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub(super) silence: Option<Duration>,
+    /// Never host the coordinator, like is_host=0
+    #[arg(long)]
+    pub(super) no_host: bool,
     #[arg(long, hide = true, default_value = "null")]
     pub(super) event_log_handler: String,
     #[arg(long, hide = true)]
@@ -137,6 +147,8 @@ pub(super) struct Flags {
     )]
     pub(super) script: Vec<OsString>,
     #[command(flatten)]
+    pub(super) common: CommonOptions,
+    #[command(flatten)]
     pub(super) unattended: PolicyOptions,
 }
 
@@ -145,11 +157,27 @@ pub(super) struct Flags {
 pub(super) struct List<T>(pub(super) Vec<T>);
 
 impl Flags {
-    /// Exits the process for wrong usage, and after `--help`.
-    pub(super) fn read(words: Vec<OsString>) -> Self {
-        let command = Self::command().no_binary_name(true).mut_args(with_other_spellings);
-        Self::from_arg_matches(&command.get_matches_from(words))
-            .unwrap_or_else(|error| error.exit())
+    /// Exits the process for wrong usage, and after `--help`. It adds to `store` what the words have of that.
+    pub(super) fn read(
+        mut words: Vec<OsString>,
+        store: &mut StoreOptions,
+    ) -> failure::Result<Self> {
+        let command = StoreOptions::augment_args(Self::command());
+        let mut command = command.no_binary_name(true).mut_args(with_other_spellings);
+        if config::may_be_in(&words) {
+            let given = command.clone().ignore_errors(true).get_matches_from(&words);
+            command.build();
+            words = config::merge(words, 0, &command, &given)?;
+        }
+        let matches = command.get_matches_from(words);
+        let flags =
+            store.update_from_arg_matches(&matches).and_then(|()| Self::from_arg_matches(&matches));
+        let mut flags = flags.unwrap_or_else(|error| error.exit());
+        // Python's parser takes this for the end of torchrun's own flags.
+        if flags.script.get(1).is_some_and(|word| word == "--") {
+            flags.script.remove(1);
+        }
+        Ok(flags)
     }
 }
 

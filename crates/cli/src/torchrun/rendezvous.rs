@@ -1,9 +1,12 @@
 //! torchrun's back ends, as a local job or one around a coordinator.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use musterpoint::Endpoint;
-use musterpoint::rendezvous::{Hosting, Job};
+use musterpoint::rendezvous::internal::as_torchrun;
+use musterpoint::rendezvous::{Hosting, Job, JobBuilder};
+use musterpoint::socket::host_name;
 use musterpoint::socket::internal::{host_and_port, with_default_port};
 use musterpoint_launcher::Location;
 use musterpoint_launcher::{Cluster, Nodes};
@@ -16,10 +19,12 @@ use crate::run::{on_loopback, random_name};
 
 const STATIC_PORT: u16 = 29500;
 const C10D_PORT: u16 = 29400;
+const LAST_CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// The job's name, and where it runs.
-pub(super) fn choose(flags: &Flags) -> Result<(String, Nodes)> {
+/// The job's name, and where it runs. `store` takes the place of the back end and its endpoint.
+pub(super) async fn choose(flags: &Flags, store: Option<Location>) -> Result<(String, Nodes)> {
     let (conf, endpoint) = (Conf::parse(flags)?, flags.rdzv_endpoint.trim());
     let (name, most) = (flags.rdzv_id.clone(), *flags.nnodes.end());
     let local_addr = flags.local_addr.as_deref().map(str::trim).filter(|host| !host.is_empty());
@@ -34,6 +39,10 @@ pub(super) fn choose(flags: &Flags) -> Result<(String, Nodes)> {
             ));
         }
         _ if flags.standalone => return Ok((random_name(), on_free_port()?)),
+        _ if let Some(store) = store => {
+            let job = Job::builder(&name, flags.nnodes.clone());
+            (flags.node_rank.into_iter().fold(job, JobBuilder::rank), store, conf.is_host)
+        }
         "static" if flags.node_rank >= Some(most) => {
             return Err(Failure::usage(format!(
                 "--node-rank must be below --nnodes, which is {most}"
@@ -45,9 +54,14 @@ pub(super) fn choose(flags: &Flags) -> Result<(String, Nodes)> {
         "static" => {
             let (master, rank) = (master(flags, endpoint)?, flags.node_rank.unwrap_or(0));
             if most == 1 {
-                return Ok((name, Nodes::Local(master)));
+                let is_known = resolves(&master).await;
+                return Ok((
+                    name,
+                    Nodes::Local(if is_known { master } else { loopback(master.port()) }),
+                ));
             }
-            (Job::builder(&name, most..=most).rank(rank), meeting_at(master)?, Some(rank == 0))
+            let job = as_torchrun(Job::builder(&name, most..=most).rank(rank), true);
+            (job, meeting_at(master)?, Some(rank == 0 && !flags.no_host))
         }
         "c10d" => {
             warn_of_static_flags(flags);
@@ -57,7 +71,14 @@ pub(super) fn choose(flags: &Flags) -> Result<(String, Nodes)> {
             if coordinator.port() == 0 && *flags.nnodes.start() == 1 {
                 return Ok((name, on_free_port()?));
             }
-            (Job::builder(&name, flags.nnodes.clone()), meeting_at(coordinator)?, conf.is_host)
+            let is_too_early =
+                most == 1 && is_own_name(&coordinator) && !resolves(&coordinator).await;
+            let coordinator = if is_too_early { loopback(coordinator.port()) } else { coordinator };
+            (
+                as_torchrun(Job::builder(&name, flags.nnodes.clone()), false),
+                meeting_at(coordinator)?,
+                conf.is_host,
+            )
         }
         "etcd" | "etcd-v2" => {
             warn_of_static_flags(flags);
@@ -79,21 +100,38 @@ pub(super) fn choose(flags: &Flags) -> Result<(String, Nodes)> {
     if let Some(host) = local_addr {
         job = job.advertise(host);
     }
-    job = job.timeout(
-        conf.join_timeout.unwrap_or(JOIN_TIMEOUT).max(conf.other_timeout.unwrap_or_default()),
-    );
+    let timeout =
+        conf.join_timeout.unwrap_or(JOIN_TIMEOUT).max(conf.other_timeout.unwrap_or_default());
+    job = job.timeout(flags.timeout.unwrap_or(timeout));
     if let Some(settle) = conf.settle {
         job = job.settle(settle);
     }
-    if let Some(silence) = conf.silence() {
+    if let Some(silence) = flags.silence.or(conf.silence()) {
         job = job.silence_timeout(silence);
     }
     let finish = or_variable(flags.exit_barrier_timeout, "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT")?;
     // An empty id is what an unset variable gives.
     let is_named = !["none", ""].contains(&name.trim());
-    let cluster =
-        Cluster { job, is_named, coordinator, finish_timeout: finish.unwrap_or(Duration::MAX) };
+    // Growing costs a second start, which a short wait at the first is meant to save.
+    let first_settle =
+        (conf.settle.is_none() && *flags.nnodes.start() < most).then_some(LAST_CALL_TIMEOUT);
+    let finish_timeout = finish.unwrap_or(Duration::MAX);
+    let cluster = Cluster { job, is_named, coordinator, first_settle, finish_timeout };
     Ok((name, Nodes::Distributed(Box::new(cluster))))
+}
+
+/// A pod's own name does not, until its service has taken it in.
+async fn resolves(endpoint: &Endpoint) -> bool {
+    let lookup = tokio::net::lookup_host((endpoint.host(), endpoint.port()));
+    tokio::time::timeout(LOOKUP_TIMEOUT, lookup).await.is_ok_and(|found| found.is_ok())
+}
+
+fn is_own_name(endpoint: &Endpoint) -> bool {
+    endpoint.host().split('.').next() == host_name().split('.').next()
+}
+
+fn loopback(port: u16) -> Endpoint {
+    SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into()
 }
 
 fn meeting_at(endpoint: Endpoint) -> Result<Location> {

@@ -28,10 +28,14 @@ pub(super) fn count(text: &str) -> Result<usize> {
         "cpu" => cores(),
         "auto" => NonZero::new(devices("accelerator")?).map_or_else(cores, NonZero::get),
         "gpu" => devices("cuda")?,
-        "xpu" => devices("xpu")?,
+        // PyTorch has a module for each kind, such as `npu`, that a plug-in may have added.
+        kind if !kind.is_empty() && kind.bytes().all(|letter| letter.is_ascii_lowercase()) => {
+            devices(kind)?
+        }
         number => {
             return number.parse::<NonZero<u16>>().map(|count| count.get().into()).map_err(|_| {
-                let expected = "a number from 1 to 65535, cpu, gpu, xpu or auto";
+                let expected =
+                    "a number from 1 to 65535, cpu, auto, or a kind of device such as gpu";
                 Failure::usage(format!("--nproc-per-node is {text:?}, and must be {expected}"))
             });
         }
@@ -65,5 +69,9 @@ fn devices(module: &str) -> Result<usize> {
 }
 
 fn python() -> OsString {
-    std::env::var_os("PYTHON_EXEC").filter(|path| !path.is_empty()).unwrap_or("python".into())
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let is_there =
+        |name: &&str| std::env::split_paths(&folders).any(|folder| folder.join(name).is_file());
+    let found = || ["python", "python3"].into_iter().find(is_there).unwrap_or("python").into();
+    std::env::var_os("PYTHON_EXEC").filter(|path| !path.is_empty()).unwrap_or_else(found)
 }

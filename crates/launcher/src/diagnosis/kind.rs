@@ -1,22 +1,10 @@
 //! What kind of fault a finding is, and what it rests on.
 
-use std::fmt;
+use musterpoint_proto::job::message::FaultKind as Kind;
 
 use super::evidence::ExitReport;
 use super::finding::{Cause, Doubt, Finding};
 use super::symptom::Symptom;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
-    Code,
-    Rank,
-    Hardware,
-    Memory,
-    Network,
-    Hang,
-    Node,
-    Unknown,
-}
 
 /// `culprit` is how the finding's rank has ended, or the first of those that have failed alike.
 pub(super) fn kind_of(finding: &Finding, culprit: Option<&ExitReport>) -> Kind {
@@ -68,35 +56,4 @@ pub(super) fn evidence_for(
         (Cause::Hangs(_) | Cause::JobHangs, _) => "the ranks' stacks",
         (Cause::NodeLost(..) | Cause::Unknown | Cause::RoundEnded(_), _) => return None,
     })
-}
-
-impl Kind {
-    /// As `root_cause.json` has it.
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Code => "code",
-            Self::Rank => "rank",
-            Self::Hardware => "hardware",
-            Self::Memory => "memory",
-            Self::Network => "network",
-            Self::Hang => "hang",
-            Self::Node => "node",
-            Self::Unknown => "unknown",
-        }
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Code => "a fault in what they share, such as the code or its input",
-            Self::Rank => "a fault of one rank",
-            Self::Hardware => "a fault in its host's hardware",
-            Self::Memory => "a lack of memory",
-            Self::Network => "a fault in the network",
-            Self::Hang => "a hang",
-            Self::Node => "the loss of a node",
-            Self::Unknown => "a fault of unknown kind",
-        })
-    }
 }

@@ -141,6 +141,7 @@ impl Verdict {
             process,
             reason,
             data: data.map_or(Bytes::new(), Bytes::from),
+            kind: kind_of(&self.finding, self.culprit.as_ref()),
             blame,
         }
     }
@@ -175,6 +176,22 @@ impl Verdict {
             Summary::Failure { exit, .. } => exit.shell_code().max(1),
             Summary::Quiet(_) | Summary::Cause => 1,
         }
+    }
+
+    /// The culprit and its exception in one line, not yet escaped.
+    pub(crate) fn headline(&self) -> String {
+        let culprit = self
+            .rank()
+            .zip(self.host.as_ref())
+            .map(|(rank, host)| format!("rank {rank} on {host} "));
+        let exception = self.exception().map(|exception| format!(": {exception}"));
+        let doubt = if self.is_certain() { "" } else { "likely " };
+        format!(
+            "{doubt}root cause: {}{}{}",
+            culprit.unwrap_or_default(),
+            self.finding.cause,
+            exception.unwrap_or_default()
+        )
     }
 
     /// The launcher's last line, not yet escaped.

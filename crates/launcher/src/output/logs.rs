@@ -60,6 +60,7 @@ impl Streams {
 
 pub(crate) struct Logs {
     style: LogStyle,
+    attach: Option<usize>,
     /// Holds this round's error files, if it has no other folder.
     temporary: Option<PathBuf>,
     /// Whether this node has pointed the documented paths at its run.
@@ -68,7 +69,6 @@ pub(crate) struct Logs {
 
 enum LogStyle {
     Native {
-        attach: Option<usize>,
         dir: Option<PathBuf>,
     },
     /// `flags.dir` is this run's own folder.
@@ -83,10 +83,9 @@ enum LogStyle {
 impl Logs {
     pub(crate) fn open(launch: &Launch) -> io::Result<Self> {
         let style = match &launch.style {
-            Style::Native { attach, log_dir } => LogStyle::Native {
-                attach: *attach,
-                dir: log_dir.as_deref().map(make_dir).transpose()?,
-            },
+            Style::Native { log_dir } => {
+                LogStyle::Native { dir: log_dir.as_deref().map(make_dir).transpose()? }
+            }
             Style::Torchrun { logs, .. } => {
                 let mut flags = logs.clone();
                 let base = flags.dir.take();
@@ -99,17 +98,17 @@ impl Logs {
                 LogStyle::Torchrun { flags, role: launch.role.clone(), reads_stdout }
             }
         };
-        Ok(Self { style, temporary: None, is_latest: false })
+        Ok(Self { style, attach: launch.attach, temporary: None, is_latest: false })
     }
 
     /// What is to be done on disk before a round's workers start. Whatever fails there is reported
     /// when their output is written.
     pub(crate) fn prepare(&mut self, own: &Placement) -> impl FnOnce() + use<> {
         let links = match &self.style {
-            LogStyle::Native { dir: Some(dir), .. } => {
+            LogStyle::Native { dir: Some(dir) } => {
                 Some((dir.clone(), own.round.id, !std::mem::replace(&mut self.is_latest, true)))
             }
-            LogStyle::Native { dir: None, .. } => {
+            LogStyle::Native { dir: None } => {
                 self.temporary = Some(temporary("musterpoint"));
                 None
             }
@@ -144,7 +143,7 @@ impl Logs {
     /// Streams of the kinds that `local_rank` has in any round, unless it is attached.
     pub(crate) fn standby_streams(&self, local_rank: usize) -> Streams {
         let dir = match &self.style {
-            LogStyle::Native { dir, .. } => dir,
+            LogStyle::Native { dir } => dir,
             LogStyle::Torchrun { flags, .. } => &flags.dir,
         };
         self.streams_in(dir.as_deref(), None, local_rank)
@@ -160,21 +159,17 @@ impl Logs {
     fn streams_in(&self, dir: Option<&Path>, rank: Option<usize>, local_rank: usize) -> Streams {
         let rank_text = rank.map(|rank| rank.to_string()).unwrap_or_default();
         match &self.style {
-            LogStyle::Native { attach, .. } => {
-                let is_attached = rank.is_some() && *attach == rank;
-                let [stdout, stderr] =
-                    [Stream::Stdout, Stream::Stderr].map(|stream| match is_attached {
-                        true => Route::to_console(stream, Display::Direct),
-                        false => Route {
-                            file: dir.map(|dir| log_file(dir, "", stream)),
-                            ..Route::to_console(
-                                stream,
-                                Display::Prefixed(format!("[{rank_text}] ")),
-                            )
-                        },
-                    });
-                let input = if is_attached { Input::Attached } else { Input::Nothing };
-                Streams { input, stdout, stderr }
+            _ if rank.is_some() && self.attach == rank => {
+                let [stdout, stderr] = [Stream::Stdout, Stream::Stderr]
+                    .map(|stream| Route::to_console(stream, Display::Direct));
+                Streams { input: Input::Attached, stdout, stderr }
+            }
+            LogStyle::Native { .. } => {
+                let [stdout, stderr] = [Stream::Stdout, Stream::Stderr].map(|stream| Route {
+                    file: dir.map(|dir| log_file(dir, "", stream)),
+                    ..Route::to_console(stream, Display::Prefixed(format!("[{rank_text}] ")))
+                });
+                Streams { input: Input::Nothing, stdout, stderr }
             }
             LogStyle::Torchrun { flags, role, reads_stdout } => {
                 let values = [
@@ -186,7 +181,11 @@ impl Logs {
                 let prefix = template::fill(&flags.prefix, &values);
                 let [stdout, stderr] = [Stream::Stdout, Stream::Stderr]
                     .map(|stream| flags.route((stream, *reads_stdout), local_rank, dir, &prefix));
-                Streams { input: Input::Shared, stdout, stderr }
+                Streams {
+                    input: if self.attach.is_some() { Input::Nothing } else { Input::Shared },
+                    stdout,
+                    stderr,
+                }
             }
         }
     }
@@ -212,7 +211,7 @@ impl Logs {
 
     fn round_dir(&self, own: &Placement) -> Option<PathBuf> {
         Some(match &self.style {
-            LogStyle::Native { dir, .. } => latest::round_dir(dir.as_ref()?, own.round.id),
+            LogStyle::Native { dir } => latest::round_dir(dir.as_ref()?, own.round.id),
             LogStyle::Torchrun { flags, .. } => {
                 flags.dir.as_ref()?.join(format!("attempt_{}", own.round.restarts))
             }

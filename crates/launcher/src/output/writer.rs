@@ -19,6 +19,7 @@ use super::console::Console;
 use super::{Chunk, Display, Route, Stream};
 use crate::log::MAX_QUEUED;
 use crate::process::terminal;
+use crate::text::time_of_day;
 
 /// Before each line of the launcher's own.
 pub(crate) const PREFIX: &str = "musterpoint: ";
@@ -99,8 +100,13 @@ impl Writers {
         let note = crate::log::dropped_note(std::mem::take(dropped));
         let note = note.as_ref().map(|note| (PREFIX, note.as_bytes()));
         for (prefix, text) in note.into_iter().chain([(prefix, text)]) {
-            let route =
-                Arc::new(Route::to_console(Stream::Stderr, Display::Prefixed(prefix.into())));
+            // Log lines have their own time, and no prefix.
+            let prefix = if prefix.is_empty() {
+                String::new()
+            } else {
+                format!("{} {prefix}", time_of_day(0.0))
+            };
+            let route = Arc::new(Route::to_console(Stream::Stderr, Display::Prefixed(prefix)));
             *queued += text.len();
             self.send(
                 STDERR,

@@ -17,7 +17,7 @@ pub(crate) const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 type Value = fn(&Placement, &Endpoint, usize) -> String;
 
 /// The variables that only a round can give.
-const VARYING: [(&str, Value); 13] = [
+const VARYING: [(&str, Value); 14] = [
     ("RANK", |own, _, local| (own.ranks().start + local).to_string()),
     ("WORLD_SIZE", |own, _, _| own.layout.size().to_string()),
     ("GROUP_RANK", |own, _, _| own.node.to_string()),
@@ -27,6 +27,7 @@ const VARYING: [(&str, Value); 13] = [
     ("MASTER_ADDR", |_, store, _| store.host()),
     ("MASTER_PORT", |_, store, _| store.port().to_string()),
     ("MUSTERPOINT_STORE", |_, store, _| store.to_string()),
+    ("MUSTERPOINT_FREE_PORT", |own, _, _| own.round.free_port.to_string()),
     ("MUSTERPOINT_RUN", |own, _, _| format!("{:016x}", own.round.id.run)),
     ("MUSTERPOINT_ROUND", |own, _, _| own.round.id.number.to_string()),
     ("TORCHELASTIC_RESTART_COUNT", |own, _, _| own.round.restarts.to_string()),

@@ -1,16 +1,17 @@
-//! Runs a user's shell command beside the job, such as its health check. No round's stop or lease
+//! Runs a user's shell command beside the job, such as its health check or that of `--on-event`. No round's stop or lease
 //! covers it, and it does not outlive the launcher.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{self, Read};
-use std::process::{Command, Stdio};
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use musterpoint_util::lock;
+use musterpoint_util::{cut, lock};
 use nix::sys::signal::{SIGKILL, killpg};
 use nix::unistd::Pid;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
 
@@ -20,6 +21,7 @@ use crate::diagnosis::evidence::Exit;
 
 /// How much of the end of a command's output is kept.
 const TAIL_LEN: usize = 4 << 10;
+const MAX_LINE_SHOWN: usize = 200;
 /// More than a pipe holds.
 const MAX_DRAINED: u64 = 1 << 20;
 
@@ -27,42 +29,61 @@ const MAX_DRAINED: u64 = 1 << 20;
 pub(crate) struct Helpers {
     /// The launcher reaps every child in one place, which tells these of their exit.
     running: Arc<Mutex<HashMap<Pid, oneshot::Sender<Exit>>>>,
+    /// How many are being started, and so may be children that are not listed yet.
+    starting: Arc<AtomicUsize>,
     spawner: Spawner,
     watchdog: WatchdogSender,
 }
 
-/// How a helper has ended, and its last line on stdout or stderr.
-#[derive(Debug)]
-pub(crate) struct HelperEnd {
-    pub(crate) exit: Exit,
-    pub(crate) last_line: Option<String>,
-}
-
 impl Helpers {
     pub(super) fn new(spawner: Spawner, watchdog: WatchdogSender) -> Self {
-        Self { running: Arc::default(), spawner, watchdog }
+        Self { running: Arc::default(), starting: Arc::default(), spawner, watchdog }
     }
 
-    /// Runs `script` with `sh`. Once `cancelled` is ready, it kills that and waits for its end.
+    /// Runs `script` with `sh`, and with `input` on its stdin. Once `cancelled` is ready, it kills that
+    /// and waits for its end. The error says how it has failed, with its last line.
     pub(crate) async fn run(
         self,
         script: &OsStr,
+        input: &[u8],
         cancelled: impl Future<Output = ()>,
-    ) -> io::Result<HelperEnd> {
-        let ((output, writer), (exited, mut exit)) = (io::pipe()?, oneshot::channel());
-        let mut command = Command::new("/bin/sh");
-        command
-            .arg("-c")
-            .arg(script)
-            .stdin(Stdio::null())
-            .stdout(writer.try_clone()?)
-            .stderr(writer);
+    ) -> Result<(), String> {
+        let (exit, output) = self
+            .try_run(script, input, cancelled)
+            .await
+            .map_err(|error| format!("cannot start: {error}"))?;
+        let output = String::from_utf8_lossy(&output);
+        match output.lines().map(str::trim).rfind(|line| !line.is_empty()) {
+            _ if exit.is_success() => Ok(()),
+            Some(line) => Err(format!("{exit}: {}", cut(line, MAX_LINE_SHOWN))),
+            None => Err(exit.to_string()),
+        }
+    }
+
+    pub(super) fn is_starting(&self) -> bool {
+        self.starting.load(Ordering::Acquire) > 0
+    }
+
+    async fn try_run(
+        &self,
+        script: &OsStr,
+        input: &[u8],
+        cancelled: impl Future<Output = ()>,
+    ) -> io::Result<(Exit, Vec<u8>)> {
+        let ((stdin, feed), (output, writer)) = (io::pipe()?, io::pipe()?);
+        let (mut command, (exited, mut exit)) = (Command::new("/bin/sh"), oneshot::channel());
+        command.arg("-c").arg(script).stdin(stdin).stdout(writer.try_clone()?).stderr(writer);
         let own = self.clone();
         let note = move |pid| {
             own.watchdog.spare(pid);
             lock(&own.running).insert(pid, exited);
         };
-        let pid = self.spawner.spawn_helper(command, note).await?;
+        self.starting.fetch_add(1, Ordering::AcqRel);
+        let started = self.spawner.spawn_helper(command, note).await;
+        self.starting.fetch_sub(1, Ordering::AcqRel);
+        let (pid, mut feed) = (started?, pipe::Sender::from_owned_fd(feed.into())?);
+        // It need not read that.
+        let writing = async move { _ = feed.write_all(input).await };
         let (mut output, mut tail) = (pipe::Receiver::from_owned_fd(output.into())?, Vec::new());
         let reading = async {
             while output.read_buf(&mut tail).await.is_ok_and(|len| len > 0) {
@@ -76,7 +97,7 @@ impl Helpers {
             _ = self.contains(pid).then(|| killpg(pid, SIGKILL));
         };
         let beside = async {
-            tokio::join!(reading, killing);
+            tokio::join!(writing, reading, killing);
             std::future::pending().await
         };
         let exit = tokio::select! {
@@ -87,9 +108,7 @@ impl Helpers {
         _ = std::fs::File::from(output.into_nonblocking_fd()?)
             .take(MAX_DRAINED)
             .read_to_end(&mut tail);
-        let text = String::from_utf8_lossy(&tail);
-        let last_line = text.lines().map(str::trim).rfind(|line| !line.is_empty());
-        Ok(HelperEnd { exit, last_line: last_line.map(Into::into) })
+        Ok((exit, tail))
     }
 
     pub(super) fn contains(&self, pid: Pid) -> bool {

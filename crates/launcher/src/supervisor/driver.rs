@@ -3,6 +3,7 @@
 //! Whatever may block, such as a disk or the start of a program, is done on another thread.
 
 mod coordinator_relay;
+mod event_hook;
 mod health_check;
 mod round_relay;
 mod starter;
@@ -19,8 +20,9 @@ use futures::future::{LocalBoxFuture, OptionFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use musterpoint_proto::relay::message::WorkerStatus;
+use musterpoint_proto::status::JobState;
 use musterpoint_rendezvous::ErrorKind;
-use musterpoint_rendezvous::internal::{NodeHandle, NodeUpdate, last_ending};
+use musterpoint_rendezvous::internal::{NodeHandle, NodeUpdate, last_ending, stopped_by};
 use musterpoint_util::Timer;
 use nix::sys::signal::SIGINT;
 use tokio::signal::unix::{SignalKind, signal};
@@ -28,10 +30,13 @@ use tokio::sync::{oneshot, watch};
 use tracing::Span;
 
 use self::coordinator_relay::CoordinatorRelay;
+use self::event_hook::EventHook;
 use self::health_check::HealthCheck;
 use self::round_relay::RoundRelay;
 use self::starter::{Starter, Step};
-use super::{Action, Event, Fault, JobEnd, MIN_WAIT, Notice, Request, Supervisor, WorkerEnd};
+use super::{
+    Action, Event, Fault, JobEnd, MIN_WAIT, Notice, Request, Sequel, Supervisor, WorkerEnd,
+};
 use crate::diagnosis::collect::{last_words, read_files};
 use crate::diagnosis::evidence::Exit;
 use crate::diagnosis::flight_recorder::{DUMP_POLL_INTERVAL, FlightRecorder};
@@ -41,7 +46,7 @@ use crate::output::{Output, PREFIX, Patterns};
 use crate::process::signals::Signals;
 use crate::process::table::{WorkerTable, Workers};
 use crate::process::{Change, Processes, SWEEP_INTERVAL, environment};
-use crate::{Launch, Source};
+use crate::{Launch, LauncherEnd, Source};
 
 /// A round goes on without a step on its files that takes longer, as on a disk that is stuck.
 const DISK_TIMEOUT: Duration = Duration::from_millis(250);
@@ -61,6 +66,7 @@ pub(crate) struct Driver<'a> {
     posted: watch::Sender<Option<WorkerStatus>>,
     starter: Starter<'a>,
     health_check: HealthCheck<'a>,
+    event_hook: Option<EventHook>,
     inbox: Inbox,
     /// For the dumps of the current round.
     recorder: Option<FlightRecorder>,
@@ -85,6 +91,7 @@ impl<'a> Driver<'a> {
             posted: watch::Sender::default(),
             starter: Starter::new(launch),
             health_check: HealthCheck::idle(),
+            event_hook: None,
             inbox,
             recorder: None,
             processes: Processes::new()?,
@@ -97,6 +104,8 @@ impl<'a> Driver<'a> {
     pub(crate) async fn run(mut self) -> io::Result<u8> {
         let (mut child_changed, mut timer) = (signal(SignalKind::child())?, Timer::default());
         let mut coordinator_relay = std::pin::pin!(self.follow_coordinator());
+        let start_hook = |script| EventHook::start(script, self.processes.helpers.clone());
+        self.event_hook = self.launch.on_event.clone().map(start_hook);
         let mut sweeps = tokio::time::interval(SWEEP_INTERVAL);
         sweeps.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
@@ -144,7 +153,12 @@ impl<'a> Driver<'a> {
                 self.starter.start_standbys(rounds, &self.logs, &self.processes)
             }
             (Action::Join, ..) => match self.launch.join() {
-                Ok(job) => self.job = Some(job),
+                Ok(job) => {
+                    self.launch
+                        .source
+                        .send_modify(|source| source.own_coordinator = job.own_coordinator());
+                    self.job = Some(job);
+                }
                 Err(error) => self.events.push_back(Event::JobOver(job_end(Err(error)))),
             },
             (Action::Propose(ending), Some(job), _) => {
@@ -215,10 +229,12 @@ impl<'a> Driver<'a> {
             (Action::Forward(signal), ..) => self.processes.forward(signal),
             (Action::Suspend, ..) => self.processes.suspend(),
 
-            (Action::Say(Notice::Fault(fault)), ..) => {
-                self.output.say("", &format!("error: {fault}"))
+            (Action::Say(notice), ..) => self.say(&notice),
+            (Action::Publish(event, round), ..) => {
+                let (job, own) = (&self.launch.name, self.launch.settings().hello.process);
+                let json = event.to_json(job, round.as_deref(), &own, SystemTime::now());
+                self.event_hook.iter().for_each(|hook| hook.send(json.clone()));
             }
-            (Action::Say(notice), ..) => self.output.say(PREFIX, &notice.to_string()),
             (Action::SaveVerdict { verdict, placement, replaces }, ..) => {
                 if let Some(path) = self.logs.verdict_file(&placement) {
                     let json = verdict.to_json(placement.round.id.number);
@@ -242,16 +258,47 @@ impl<'a> Driver<'a> {
                 }
             }
             (Action::FlushOutput, ..) => {
-                self.answer(
-                    self.output.flush().map(|is_complete| Event::OutputWritten { is_complete }),
-                );
+                let (hook, flush) =
+                    (self.event_hook.take().map(EventHook::finish), self.output.flush());
+                self.answer(async {
+                    OptionFuture::from(hook).await;
+                    Event::OutputWritten { is_complete: flush.await }
+                });
             }
             (Action::AbandonOutput, ..) => self.output.abandon(MIN_WAIT).await,
-            (Action::Exit(code), ..) => return ControlFlow::Break(code),
+            (Action::Exit(code), ..) => {
+                let state = if code == 0 { JobState::Succeeded } else { JobState::Failed };
+                let text = format!("the launcher has exited with code {code}");
+                self.show_end(state, text);
+                return ControlFlow::Break(code);
+            }
             // The job or the round that it is for has ended.
             _ => {}
         }
         ControlFlow::Continue(())
+    }
+
+    fn say(&self, notice: &Notice) {
+        match notice {
+            Notice::Fault(fault) => self.output.say_error(&fault.to_string()),
+            _ => self.output.say(PREFIX, &notice.to_string()),
+        }
+        match notice {
+            Notice::Stopped(_) => self.show_end(JobState::Stopped, notice.to_string()),
+            Notice::Fault(_) | Notice::Verdict(_, Sequel::End | Sequel::FatalEnd) => {
+                self.show_end(JobState::Failed, notice.to_string());
+            }
+            _ => {}
+        }
+    }
+
+    /// For the page, unless that has a better account already.
+    fn show_end(&self, state: JobState, text: String) {
+        let end = LauncherEnd { job: self.launch.job_name().into(), state, text };
+        self.launch.source.send_if_modified(|source| {
+            source.end.get_or_insert(end);
+            false
+        });
     }
 
     fn answer(&mut self, answer: impl Future<Output = Event> + 'a) {
@@ -264,14 +311,19 @@ impl<'a> Driver<'a> {
                 socket.iter().for_each(|socket| {
                     self.processes.watchdog.socket_keeper().hold_open(socket.as_fd())
                 });
-                self.launch.source.send_replace(Source { endpoint: Some(endpoint), hosted });
+                self.launch
+                    .source
+                    .send_modify(|own| (own.endpoint, own.hosted) = (Some(endpoint), hosted));
                 return;
             }
             NodeUpdate::Progress(roster) => return self.output.say(PREFIX, &roster.to_string()),
             NodeUpdate::Round { info, rank, store, hosted } => {
                 self.span = tracing::debug_span!("round", number = info.id.number);
                 if let (false, Some(store)) = (self.launch.is_distributed(), hosted.upgrade()) {
-                    self.launch.source.send_replace((&store).into());
+                    let Source { endpoint, hosted, .. } = (&store).into();
+                    self.launch
+                        .source
+                        .send_modify(|own| (own.endpoint, own.hosted) = (endpoint, hosted));
                 }
                 let Processes { table, spawner, .. } = &self.processes;
                 table.reset(Some((info.id.number, rank)));
@@ -284,6 +336,8 @@ impl<'a> Driver<'a> {
             NodeUpdate::Ended(ending) => Event::RoundEnded(ending),
             NodeUpdate::Settled(ending) => Event::Settled(ending),
             NodeUpdate::Excluded(why) => Event::Excluded(why),
+            NodeUpdate::Drained(by) => Event::Drained(by),
+            NodeUpdate::Report => Event::Report,
             NodeUpdate::Pause(time) => Event::Pause(time),
             NodeUpdate::Over(outcome) => {
                 self.job = None;
@@ -393,6 +447,9 @@ async fn dumps_written(recorder: FlightRecorder, table: WorkerTable) {
 
 fn job_end(outcome: Result<(), musterpoint_rendezvous::Error>) -> JobEnd {
     let Err(error) = outcome else { return JobEnd::Succeeded };
+    if let Some(by) = stopped_by(&error) {
+        return JobEnd::Stopped(by.clone());
+    }
     match (last_ending(&error), error.kind()) {
         (Some(ending), _) => JobEnd::Failed(ending.clone()),
         (None, ErrorKind::InvalidInput) => JobEnd::Error(Fault::Usage(Arc::new(error))),

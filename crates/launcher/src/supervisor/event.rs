@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use musterpoint_proto::job::Lease;
-use musterpoint_proto::job::message::{Ending, Exclusion, RoundInfo, Unfit};
+use musterpoint_proto::job::message::{Ending, Exclusion, Operator, RoundInfo, Unfit};
 use musterpoint_proto::relay::message::WorkerStatus;
 use musterpoint_proto::status::Status;
 use nix::sys::signal::Signal;
 
-use super::Notice;
+use super::{JobEvent, Notice};
 use crate::diagnosis::evidence::ExitReport;
 use crate::diagnosis::verdict::Verdict;
 use crate::message::{Message, Trouble};
@@ -33,6 +33,10 @@ pub(crate) enum Event {
     Excluded(Option<Exclusion>),
     /// The next round forms no sooner than after this time.
     Pause(Duration),
+    /// This operator keeps this node's host out from now on, or nobody does.
+    Drained(Option<Operator>),
+    /// This node is the one to publish the job's end, which follows.
+    Report,
     /// The answer to [`Action::CheckHealth`]. The error says how it has failed.
     HealthChecked(Result<(), String>),
     /// The job is over, or this node has left it.
@@ -91,12 +95,13 @@ pub(crate) enum Request {
     Suspend,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) enum JobEnd {
     /// Or this node has left, as it asked to.
     Succeeded,
     /// The last round has ended so, with no restart left.
     Failed(Ending),
+    Stopped(Operator),
     Error(Fault),
 }
 
@@ -174,6 +179,8 @@ pub(crate) enum Action {
     Suspend,
 
     Say(Notice),
+    /// Give it to the command of `--on-event`, with the newest round that this node has been in.
+    Publish(JobEvent, Option<Box<RoundInfo>>),
     /// Put it beside the round's logs. Unless it `replaces` one that is there, that stays.
     SaveVerdict {
         verdict: Box<Verdict>,

@@ -6,7 +6,7 @@ use humantime::format_duration;
 use musterpoint_proto::job::message::Unfit;
 use musterpoint_util::after;
 
-use super::{Action, Context, Notice};
+use super::{Action, Context, JobEvent, Notice};
 use crate::text::cut;
 
 /// The time between a check that has failed and the next.
@@ -91,6 +91,7 @@ impl Health {
         let failure = cut(failure, Unfit::MAX_LEN);
         // Its words may have the time in them, and it may fail for weeks.
         if self.failure.replace(failure.clone()).is_none() {
+            context.publish(None, JobEvent::Unhealthy(failure.clone()));
             context.say(Notice::Unhealthy(failure));
         }
     }

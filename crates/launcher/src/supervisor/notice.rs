@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use humantime::format_duration;
-use musterpoint_proto::job::message::{Ending, Exclusion, STEADY_AFTER};
+use musterpoint_proto::job::message::{Ending, Exclusion, Operator, STEADY_AFTER};
 use musterpoint_proto::status::Ranks;
 use musterpoint_proto::wire::Process;
 
@@ -29,6 +29,8 @@ pub(crate) enum Notice {
     /// The same for another node.
     OtherExcluded(Exclusion),
     OtherReadmitted(Process),
+    Drained(Option<Operator>),
+    Stopped(Operator),
     Pause(Duration),
     /// With how its health check has failed.
     Unhealthy(String),
@@ -37,6 +39,7 @@ pub(crate) enum Notice {
     Stalled(String),
     Hung(Quiet, String),
     LeaseLapsed,
+    Leftovers,
     /// These workers had not stopped after their grace, or after the time that the lease left them.
     Killed {
         ranks: Ranks,
@@ -99,6 +102,12 @@ impl fmt::Display for Notice {
             Self::OtherReadmitted(process) => {
                 write!(f, "the node ({process}) is no longer excluded")
             }
+            Self::Drained(Some(by)) => write!(
+                f,
+                "{by} has drained this host, so it gets no rank until `musterpoint drain --undo`"
+            ),
+            Self::Drained(None) => write!(f, "this host is no longer drained"),
+            Self::Stopped(by) => write!(f, "the job was stopped by {by}"),
             Self::Pause(time) => write!(
                 f,
                 "rounds keep failing within {} of their start, so the next waits for {}",
@@ -121,6 +130,9 @@ impl fmt::Display for Notice {
             Self::Hung(quiet, stacks) => {
                 write!(f, "{quiet}")?;
                 write_lines(f, stacks)
+            }
+            Self::Leftovers => {
+                write!(f, "stopping what the workers have left running, which has had its grace")
             }
             Self::LeaseLapsed => write!(
                 f,

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use musterpoint_proto::job::message::{
-    Blame, Ending, MAX_REASON_LEN, NodeFault, Obstacle, RoundInfo, Unfit,
+    Blame, Ending, FaultKind, MAX_REASON_LEN, NodeFault, Obstacle, RoundInfo, Unfit,
 };
 use musterpoint_proto::wire::Departure;
 use musterpoint_util::after;
-use nix::sys::signal::Signal::{self, SIGTERM};
+use nix::sys::signal::Signal::{self, SIGCONT, SIGTERM};
 
 use super::inquiry::Inquiry;
 use super::workers::Workers;
 use super::{
-    Action, Context, Event, Fault, JobEnd, LONG_GRACE, Notice, SHORT_GRACE, STANDBY_DELAY, Settings,
+    Action, Context, Event, Fault, JobEnd, JobEvent, LONG_GRACE, Notice, SHORT_GRACE,
+    STANDBY_DELAY, Settings,
 };
 use crate::diagnosis::blame::blame;
 use crate::diagnosis::lead::{Lead, LeadAction};
@@ -44,6 +45,8 @@ enum Progress {
     /// The lead has until then to say which ranks this node has.
     Greeting(Instant),
     Working,
+    /// This node's workers have succeeded, and what they have left running has until then.
+    Lingering(Instant),
     /// This node's workers have succeeded, and the other nodes have until then.
     Finished(Instant),
     /// This node has done its part in ending the round.
@@ -56,6 +59,7 @@ enum Progress {
 /// A round that has ended, and whose workers have.
 pub(super) struct Conclusion {
     pub(super) round: RoundInfo,
+    pub(super) node: usize,
     pub(super) placement: Option<Arc<Placement>>,
     pub(super) ending: Ending,
 }
@@ -162,6 +166,7 @@ impl Round {
     pub(super) fn abandon(&mut self, end: &JobEnd, context: &mut Context, now: Instant) {
         match end {
             JobEnd::Failed(ending) => self.take_ending(ending.clone(), context, now),
+            JobEnd::Stopped(by) => self.take_ending(Ending::Stopped(by.clone()), context, now),
             JobEnd::Succeeded | JobEnd::Error(_) => {
                 self.close();
                 self.stop((SIGTERM, SHORT_GRACE), context, now);
@@ -172,6 +177,7 @@ impl Round {
     pub(super) fn next_timeout(&self) -> Option<Instant> {
         let own = match self.progress {
             Progress::Greeting(deadline) | Progress::Finished(deadline) => Some(deadline),
+            Progress::Lingering(deadline) if self.inquiry.is_none() => Some(deadline),
             Progress::Working if self.inquiry.is_none() => self.workers.failure_due(),
             _ => None,
         };
@@ -217,6 +223,14 @@ impl Round {
         if let (Progress::Working, None) = (&self.progress, &self.inquiry) {
             self.watch_workers(context, now);
         }
+        if let (&Progress::Lingering(end), None) = (&self.progress, &self.inquiry)
+            && (now >= end || self.workers.have_ended())
+        {
+            context
+                .actions
+                .extend((!self.workers.have_ended()).then_some(Action::Say(Notice::Leftovers)));
+            self.finish(context, now);
+        }
         self.workers.start_next(context);
         let (place, workers) = ((self.node, self.info.size), &mut self.workers);
         if let Some(verdict) =
@@ -234,7 +248,7 @@ impl Round {
         if self.workers.are_stuck() {
             context.act(Action::StayOut(Unfit::Stuck));
         }
-        Some(Conclusion { round, placement, ending })
+        Some(Conclusion { round, node: self.node, placement, ending })
     }
 
     /// Whether the supervisor may go on. Only a node that is leaving does so with processes stuck.
@@ -260,11 +274,20 @@ impl Round {
             self.inquiry = Some(Inquiry::new(has_timed_out));
         } else if self.workers.have_succeeded() {
             self.tell_lead(FromNode::Finished, context);
-            context.act(Action::Propose(Ending::Finished));
-            self.progress = Progress::Finished(after(now, context.settings.finish_timeout));
-            // For what they have left behind.
-            self.stop((SIGTERM, SHORT_GRACE), context, now);
+            if !context.settings.awaits_leftovers {
+                return self.finish(context, now);
+            }
+            // It harms nobody, and has the driver say when they are gone. The lease goes on meanwhile.
+            context.act(Action::Stop { signal: SIGCONT, except: BTreeSet::new() });
+            self.progress = Progress::Lingering(after(now, context.grace(LONG_GRACE)));
         }
+    }
+
+    fn finish(&mut self, context: &mut Context, now: Instant) {
+        context.act(Action::Propose(Ending::Finished));
+        self.progress = Progress::Finished(after(now, context.settings.finish_timeout));
+        // For what the workers have left behind.
+        self.stop((SIGTERM, SHORT_GRACE), context, now);
     }
 
     fn take_message(&mut self, message: ToNodes, context: &mut Context, now: Instant) {
@@ -282,7 +305,7 @@ impl Round {
             // A worker that has succeeded may yet be the culprit.
             (
                 ToNodes::AskReports { suspect, awaits_dumps },
-                Progress::Working | Progress::Finished(_),
+                Progress::Working | Progress::Lingering(_) | Progress::Finished(_),
             ) => {
                 self.inquiry
                     .get_or_insert_with(|| Inquiry::new(awaits_dumps))
@@ -310,6 +333,9 @@ impl Round {
         if context.settings.is_distributed {
             context.say(Notice::RoundBegins(Arc::clone(&own)));
         }
+        if self.node == 0 {
+            context.publish(Some(&self.info), JobEvent::RoundStarted { ranks: own.layout.size() });
+        }
         context.act(Action::Prepare(Arc::clone(&own)));
         (self.placement, self.progress) = (Some(own), Progress::Working);
     }
@@ -318,8 +344,8 @@ impl Round {
         if matches!(self.progress, Progress::Ended(_) | Progress::Concluded) {
             return;
         }
-        let is_orderly =
-            matches!(ending, Ending::Grown | Ending::Lost { how: Departure::Left, .. });
+        let is_orderly = ending.is_ordered()
+            || matches!(ending, Ending::Grown | Ending::Lost { how: Departure::Left, .. });
         self.close();
         self.progress = Progress::Ended(ending);
         self.stop((SIGTERM, if is_orderly { LONG_GRACE } else { SHORT_GRACE }), context, now);
@@ -359,7 +385,10 @@ impl Round {
         let process = context.settings.hello.process.clone();
         let reason = cut(&format!("{fault} on host {}", process.host), MAX_REASON_LEN);
         let data = Default::default();
-        self.propose(Ending::Failed { rank: self.node, process, reason, data, blame }, context);
+        self.propose(
+            Ending::Failed { rank: self.node, process, reason, data, kind: FaultKind::Node, blame },
+            context,
+        );
         self.stop((SIGTERM, SHORT_GRACE), context, now);
     }
 

@@ -9,6 +9,7 @@ mod coordinator_cases;
 mod etcd_cases;
 mod histories;
 mod job_cases;
+mod steering_cases;
 mod supervision_cases;
 
 use std::panic::{RefUnwindSafe, catch_unwind};

@@ -35,6 +35,7 @@ impl Steps {
                 finish_timeout: FINISH_TIMEOUT,
                 is_distributed: true,
                 is_named: true,
+                awaits_leftovers: false,
                 has_standbys: false,
             },
             Instant::now(),
@@ -123,6 +124,7 @@ fn round(restarts: u32) -> RoundInfo {
         max_restarts: 1,
         silence: SILENCE,
         address: String::new(),
+        free_port: 0,
         is_loopback: true,
         faults: Default::default(),
     }

@@ -15,13 +15,15 @@ use bytes::Bytes;
 use hashbrown::HashMap;
 
 use self::job::Job;
-use super::message::{Conflict, JobCall, JobNotice, PastRound};
+use super::message::{Answer, Conflict, JobCall, JobNotice, Objection, PastRound, Steer};
 use crate::status;
 use crate::wire::ProtocolViolation;
 use crate::wire::encode;
 
 /// How many jobs with no node are remembered.
 const EMPTY_JOBS_KEPT: usize = 256;
+/// How many other jobs a roster names.
+const OTHER_JOBS_NAMED: usize = 3;
 
 /// A connection, by a number of the driver's choice.
 pub type Peer = usize;
@@ -31,12 +33,17 @@ pub type Peer = usize;
 pub struct Coordinator {
     jobs: BTreeMap<Arc<str>, Box<Job>>,
     peers: HashMap<Peer, Arc<str>>,
+    /// The connections of operators, each with the job that it has given an order.
+    operators: HashMap<Peer, Arc<str>>,
+    /// The jobs that have too few nodes for a first round.
+    lacking: BTreeSet<Arc<str>>,
     /// Each job's next timeout.
     timers: BTreeSet<(Instant, Arc<str>)>,
     /// The jobs that have no node, by the time since when.
     empty: BTreeSet<(Instant, Arc<str>)>,
     /// How many rounds have begun, and how many have failed.
     rounds: [u64; 2],
+    is_in_node: bool,
     cost: usize,
     outbox: Outbox,
 }
@@ -57,6 +64,11 @@ impl Outbox {
 }
 
 impl Coordinator {
+    /// `is_in_node` says whether one of the nodes hosts it.
+    pub fn new(is_in_node: bool) -> Self {
+        Self { is_in_node, ..Self::default() }
+    }
+
     /// Takes a call. `has_room` says whether so many more bytes may be stored.
     pub fn handle_input(
         &mut self,
@@ -66,7 +78,14 @@ impl Coordinator {
         now: Instant,
     ) -> Result<(), ProtocolViolation> {
         let name = match (&call, self.peers.get(&peer)) {
-            _ if !call.is_valid() => return Err(ProtocolViolation::JobMessage),
+            _ if !call.is_valid() || self.operators.contains_key(&peer) => {
+                return Err(ProtocolViolation::JobMessage);
+            }
+            (JobCall::Steer(_), Some(_)) => return Err(ProtocolViolation::JobMessage),
+            (JobCall::Steer(steer), None) => {
+                self.steer(peer, Steer::clone(steer), now);
+                return Ok(());
+            }
             (JobCall::Announce(announcement), Some(name)) if **name != *announcement.job => {
                 return Err(ProtocolViolation::JobMessage);
             }
@@ -81,6 +100,7 @@ impl Coordinator {
                     self.put(Box::new(Job::new(announcement, now)));
                 }
                 let name = Arc::clone(self.jobs[&*announcement.job].name());
+                self.outbox.send_all(self.is_in_node.then_some(peer), &JobNotice::InNode);
                 self.peers.entry(peer).or_insert(name).clone()
             }
             (JobCall::Announce(_), None) => {
@@ -90,12 +110,17 @@ impl Coordinator {
             // It has been refused, and is about to read that.
             (_, None) => return Ok(()),
         };
-        self.update(&name, now, |job, outbox| job.handle_input(peer, call, outbox, now));
+        let others = self.lacking.iter().filter(|&other| *other != name).take(OTHER_JOBS_NAMED);
+        let others = Vec::from_iter(others.cloned());
+        self.update(&name, now, |job, outbox| job.handle_input(peer, call, &others, outbox, now));
         Ok(())
     }
 
     /// A connection has ended. `is_silent` means that its node may well be alive.
     pub fn close(&mut self, peer: Peer, is_silent: bool, now: Instant) {
+        if let Some(name) = self.operators.remove(&peer) {
+            self.update(&name, now, |job, _| job.forget_operator(peer));
+        }
         if let Some(name) = self.peers.remove(&peer) {
             self.update(&name, now, |job, outbox| job.close(peer, is_silent, outbox, now));
         }
@@ -130,13 +155,32 @@ impl Coordinator {
         ([self.jobs.len() - self.empty.len(), self.peers.len()], self.rounds)
     }
 
-    pub(crate) fn next_name(&self, start: Bound<&str>) -> Option<&Arc<str>> {
+    /// The name of the first job from `start` on.
+    pub fn next_name(&self, start: Bound<&str>) -> Option<&Arc<str>> {
         self.jobs.range::<str, _>((start, Bound::Unbounded)).next().map(|(name, _)| name)
     }
 
     /// The job with this name, without its workers.
     pub fn describe(&self, name: &str, now: Instant) -> Option<status::Job> {
         Some(self.jobs.get(name)?.describe(now))
+    }
+
+    fn steer(&mut self, peer: Peer, steer: Steer, now: Instant) {
+        let live = self.jobs.values().filter(|job| job.empty_since.is_none()).map(|job| job.name());
+        let chosen = match (&steer.job, self.jobs.len() - self.empty.len()) {
+            (Some(name), _) => self.jobs.get(&**name).map(|job| job.name()),
+            (None, 0) if self.jobs.len() == 1 => self.jobs.keys().next(),
+            (None, count) => live.clone().next().filter(|_| count == 1),
+        };
+        let Some(name) = chosen.cloned() else {
+            let names = live.chain(self.empty.iter().rev().map(|(_, name)| name)).collect();
+            let is_named = steer.job.is_some() || self.jobs.is_empty();
+            let objection =
+                if is_named { Objection::NoSuchJob(names) } else { Objection::WhichJob(names) };
+            return self.outbox.send(peer, &JobNotice::Answer(Answer::Declined(objection)));
+        };
+        self.operators.insert(peer, Arc::clone(&name));
+        self.update(&name, now, |job, outbox| job.steer(peer, steer, outbox, now));
     }
 
     /// Runs `change`, lets the job act on it, and keeps the timers and the cost in step.
@@ -165,6 +209,7 @@ impl Coordinator {
         let job = self.jobs.remove(name)?;
         job.next_timeout().map(|at| self.timers.remove(&(at, Arc::clone(name))));
         job.empty_since.map(|at| self.empty.remove(&(at, Arc::clone(name))));
+        self.lacking.remove(name);
         self.cost -= job.cost();
         Some(job)
     }
@@ -173,6 +218,7 @@ impl Coordinator {
         let name = job.name();
         self.timers.extend(job.next_timeout().map(|at| (at, Arc::clone(name))));
         self.empty.extend(job.empty_since.map(|at| (at, Arc::clone(name))));
+        self.lacking.extend(job.lacks_nodes().then(|| Arc::clone(name)));
         self.cost += job.cost();
         self.jobs.insert(Arc::clone(name), job);
     }

@@ -310,9 +310,11 @@ impl Election {
         let update = own.and_then(|record| {
             let progress = match (&record.progress, node.job_outcome(), node.standing()) {
                 (Progress::Over(_), ..) => return None,
-                (_, Some(outcome @ (Outcome::Succeeded | Outcome::Failed(_))), _) => {
-                    Progress::Over(outcome.clone())
-                }
+                (
+                    _,
+                    Some(outcome @ (Outcome::Succeeded | Outcome::Failed(_) | Outcome::Stopped(_))),
+                    _,
+                ) => Progress::Over(outcome.clone()),
                 (Progress::Begun, _, Standing::Back(_, rank, ending)) => {
                     Progress::Ended(*rank, ending.clone())
                 }

@@ -1,9 +1,10 @@
 //! What has become of a job's last rounds. A few nodes keep a copy, for the next coordinator.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use musterpoint_util::after;
+use musterpoint_util::{after, cut};
 
 use super::message::{
     Ending, MAX_PAST_ROUNDS, MAX_PAST_TEXT_LEN, PastEnd, PastRound, RoundId, RoundInfo,
@@ -12,6 +13,9 @@ use crate::status::{self};
 use crate::text::{self, shown};
 
 const LINES_SHOWN: usize = 32;
+/// More than there are. A peer could name any number.
+const MAX_CAUSES: usize = 32;
+const CUT: &str = "…";
 
 #[derive(Debug)]
 pub(super) struct History {
@@ -21,11 +25,21 @@ pub(super) struct History {
     as_of: Instant,
     /// How many rounds have begun, and how many have failed, since this was last taken.
     pub(super) new_rounds: [u64; 2],
+    /// For the newest run, as far as this coordinator has seen it: what has brought about its rounds,
+    /// and the time between them.
+    pub(super) causes: BTreeMap<String, u64>,
+    pub(super) lost: Duration,
 }
 
 impl History {
     pub(super) fn new(rounds: Vec<PastRound>, now: Instant) -> Self {
-        Self { rounds, as_of: now, new_rounds: [0; 2] }
+        Self {
+            rounds,
+            as_of: now,
+            new_rounds: [0; 2],
+            causes: BTreeMap::new(),
+            lost: Duration::ZERO,
+        }
     }
 
     /// The rounds, with their ages at `now`.
@@ -59,6 +73,15 @@ impl History {
         &RoundInfo { id, size, restarts, .. }: &RoundInfo,
         now: Instant,
     ) {
+        self.advance(now);
+        match self.rounds.last().filter(|last| last.id.run == id.run).map(|last| &last.end) {
+            Some(Some(end)) if self.causes.len() < MAX_CAUSES => {
+                *self.causes.entry(shown(&end.cause)).or_default() += 1;
+                self.lost = self.lost.saturating_add(end.age);
+            }
+            Some(_) => {}
+            None => (self.causes, self.lost) = Default::default(),
+        }
         self.merge([PastRound { id, size, restarts, age: Duration::ZERO, end: None }], now);
         self.new_rounds[0] += 1;
     }
@@ -97,12 +120,12 @@ impl History {
             }
             other => other.to_string(),
         };
-        self.end_with(id, text, ending.is_failure(), now);
+        self.end_with(id, (ending.cause(), text), ending.is_failure(), now);
     }
 
     /// The coordinator has no word of the round's members since `now`.
     pub(super) fn lose_touch(&mut self, id: RoundId, text: String, now: Instant) {
-        self.end_with(id, text, false, now);
+        self.end_with(id, ("out_of_touch", text), false, now);
     }
 
     pub(super) fn regain_touch(&mut self, id: RoundId) {
@@ -115,28 +138,36 @@ impl History {
 
     pub(super) fn describe(&self, now: Instant) -> Vec<status::Round> {
         let describe = |PastRound { id, size, restarts, age, end }| status::Round {
+            run: format!("{:016x}", id.run),
             number: id.number,
             size,
             restarts,
             began_seconds_ago: text::in_seconds(age),
             ended_seconds_ago: end.as_ref().map(|end| text::in_seconds(end.age)),
             has_failed: end.as_ref().is_some_and(|end| end.is_failure),
-            ending: end
-                .iter()
-                .flat_map(|end| end.text.lines().take(LINES_SHOWN))
-                .map(shown)
-                .collect(),
+            cause: end.as_ref().map(|end| shown(&end.cause)),
+            ending: end.as_ref().map(|end| first_lines(&end.text)).unwrap_or_default(),
         };
         self.rounds(now).into_iter().map(describe).collect()
     }
 
-    fn end_with(&mut self, id: RoundId, mut text: String, is_failure: bool, now: Instant) {
+    fn end_with(
+        &mut self,
+        id: RoundId,
+        (cause, text): (&str, String),
+        is_failure: bool,
+        now: Instant,
+    ) {
         self.advance(now);
         let Some(PastRound { end, .. }) = self.find(id) else { return };
         let (age, was_failure) =
             end.as_ref().map_or((Duration::ZERO, false), |end| (end.age, end.is_failure));
-        text.truncate(text.floor_char_boundary(MAX_PAST_TEXT_LEN));
-        *end = Some(PastEnd { age, is_failure, text });
+        *end = Some(PastEnd {
+            age,
+            is_failure,
+            cause: cause.into(),
+            text: cut(&text, MAX_PAST_TEXT_LEN),
+        });
         self.new_rounds[1] += u64::from(is_failure && !was_failure);
     }
 
@@ -152,4 +183,10 @@ impl History {
         }
         self.as_of = self.as_of.max(now);
     }
+}
+
+fn first_lines(text: &str) -> Vec<String> {
+    let mut lines = text.lines();
+    let first = Vec::from_iter(lines.by_ref().take(LINES_SHOWN).map(shown));
+    first.into_iter().chain(lines.next().map(|_| CUT.into())).collect()
 }

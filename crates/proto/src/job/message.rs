@@ -7,6 +7,7 @@ mod policy;
 mod record;
 mod roster;
 mod round;
+mod steering;
 mod terms;
 
 use std::fmt;
@@ -15,7 +16,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::ending::{Blame, Conflict, Ending, NodeFault, Obstacle, Outcome, Unfit};
+pub use self::ending::{Blame, Conflict, Ending, FaultKind, NodeFault, Obstacle, Outcome, Unfit};
 pub(crate) use self::faults::Culprit;
 pub use self::faults::{Exclusion, Faults, STEADY_AFTER};
 pub use self::past::{MAX_PAST_ROUNDS, MAX_PAST_TEXT_LEN, PastEnd, PastRound};
@@ -24,6 +25,7 @@ pub use self::record::{Progress, Record};
 pub use self::roster::Roster;
 pub(crate) use self::roster::Stage;
 pub use self::round::{RoundCall, RoundNotice};
+pub use self::steering::{Answer, Drains, Effect, Names, Objection, Operator, Order, Steer};
 pub use self::terms::{Difference, Fingerprint, Terms};
 use crate::wire::{MAX_TEXT_LEN, Process, encode};
 use crate::wire::{op, put_field};
@@ -35,7 +37,7 @@ pub const MAX_REASON_LEN: usize = 4 << 10;
 /// The most data that a failure can carry.
 pub const MAX_DATA_LEN: usize = 16 << 10;
 
-/// From a node to the coordinator.
+/// From a node to the coordinator, or from an operator.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JobCall {
     /// All that a coordinator has to know of this node. It is sent again when that changes.
@@ -44,8 +46,10 @@ pub enum JobCall {
     Leave(Box<NodeReport>),
     /// The answer to [`JobNotice::Lead`]: where the next round's store listens.
     Hosting {
-        /// An endpoint, as text.
+        /// An endpoint, as text. It is empty if that store is the coordinator.
         address: String,
+        /// Another port of its host, which nothing listens on.
+        free_port: u16,
         /// Whether other hosts cannot reach it.
         is_loopback: bool,
         /// Never used before. It names the run, if this round is its first.
@@ -65,6 +69,12 @@ pub enum JobCall {
     Extend,
     /// This moment suits a job that grows only [after a certain line](Growth::After).
     MayGrow,
+    /// Asks for a last [`Roster`], since the node has waited for a round for too long.
+    GiveUp,
+    /// Stops the job, since this node cannot go on and the others are not to.
+    Stop(Operator),
+    /// An operator's order, which is all that its connection carries.
+    Steer(Box<Steer>),
 }
 
 /// What has come of dialing a round's store.
@@ -93,18 +103,22 @@ impl JobCall {
         }
     }
 
-    pub(crate) fn is_valid(&self) -> bool {
+    /// Whether it is within the limits.
+    pub fn is_valid(&self) -> bool {
         match self {
             Self::Announce(announcement) => announcement.is_valid(),
             Self::Leave(report) => report.is_valid(),
             Self::Hosting { address, .. } => address.len() <= MAX_TEXT_LEN,
+            Self::Stop(by) => by.is_valid(),
+            Self::Steer(steer) => steer.is_valid(),
             Self::History(rounds) => PastRound::are_valid(rounds),
             Self::Probed(..)
             | Self::AskRoster
             | Self::Pong
             | Self::Extend
             | Self::Committed(_)
-            | Self::MayGrow => true,
+            | Self::MayGrow
+            | Self::GiveUp => true,
         }
     }
 }
@@ -144,8 +158,8 @@ pub enum JobNotice {
     Over(Outcome),
     /// To a few members of each round: keep this for the next coordinator.
     History(Vec<PastRound>),
-    /// To a member: end this round, since another goes on in its place.
-    Displaced(RoundId),
+    /// To a member: end this round so, for an operator or since another goes on in its place.
+    End(RoundId, Ending),
     /// To the node that etcd has elected: write this there, and answer with [`JobCall::Committed`].
     Commit(Record),
     /// The answer to [`JobCall::Extend`]: for this long after that was sent, no round starts unless
@@ -157,6 +171,14 @@ pub enum JobNotice {
     Excluded(Option<Exclusion>),
     /// The next round forms no sooner than after this time, since rounds keep failing.
     Pause(Duration),
+    /// Keep this for the next coordinator.
+    Drains(Drains),
+    /// This node is the one to tell the user of the outcome or the timeout that follows.
+    Report,
+    /// A node hosts this coordinator, so another may take its place once it is gone.
+    InNode,
+    /// To an operator.
+    Answer(Answer),
 }
 
 /// What a node says of itself.
@@ -182,6 +204,8 @@ pub struct Announcement {
     pub report: NodeReport,
     /// What it has from etcd, if it has found the coordinator there.
     pub introduction: Option<Introduction>,
+    /// What an earlier coordinator has given it to keep.
+    pub drains: Drains,
 }
 
 /// What a node knows of its newest round.
@@ -246,6 +270,7 @@ impl Announcement {
         let NodeCount { min, max } = self.terms.nodes;
         self.job.len().max(self.process.host.len()) <= MAX_TEXT_LEN
             && self.terms.is_valid()
+            && self.drains.is_valid()
             && (1..=max).contains(&min)
             && max <= MAX_NODES
             && self.rank.is_none_or(|rank| min < max || rank < max)
@@ -340,8 +365,10 @@ pub struct RoundInfo {
     pub max_restarts: u32,
     /// How long its lease lasts.
     pub silence: Duration,
-    /// Where its store listens.
+    /// Where its store listens. It is empty if that is the coordinator, wherever a node finds that.
     pub address: String,
+    /// Another port of the lead's host, which was free when the round formed.
+    pub free_port: u16,
     /// Whether other hosts cannot reach that.
     pub is_loopback: bool,
     /// What has gone wrong before it.
@@ -354,6 +381,7 @@ impl RoundInfo {
         let has_no_restart = ending.uses_restart() && self.restarts >= self.max_restarts;
         match ending {
             Ending::Finished => Some(Outcome::Succeeded),
+            Ending::Stopped(by) => Some(Outcome::Stopped(by.clone())),
             _ if has_no_restart || ending.blame() == Blame::Fatal => {
                 Some(Outcome::Failed(ending.clone()))
             }

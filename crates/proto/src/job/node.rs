@@ -16,9 +16,9 @@ use self::round::Extension;
 use super::Lease;
 use super::history::History;
 use super::message::{
-    Announcement, Conflict, Ending, Exclusion, Introduction, JobCall, JobNotice, MAX_NODES,
-    NodeReport, Outcome, PastRound, Reach, Record, Roster, RoundId, RoundInfo, Stage, Standing,
-    Success, Terms, Unfit,
+    Announcement, Conflict, Drains, Ending, Exclusion, Introduction, JobCall, JobNotice, MAX_NODES,
+    NodeReport, Operator, Outcome, PastRound, Reach, Record, Roster, RoundId, RoundInfo, Stage,
+    Standing, Success, Terms, Unfit,
 };
 use crate::wire::{GRACE, Process, ProtocolViolation};
 
@@ -63,6 +63,10 @@ pub enum NodeAction {
     Excluded(Option<Exclusion>),
     /// The next round forms no sooner than after this time.
     Pause(Duration),
+    /// This operator keeps this node's host out from now on, or nobody does.
+    Drained(Option<Operator>),
+    /// This node is the one to tell the user of the end that follows.
+    Report,
     /// Who has come so far.
     Progress(Roster),
     /// No round has formed in time. There is a roster if a coordinator has ever sent one.
@@ -87,6 +91,11 @@ pub struct Node {
     extension: Extension,
     unfit: Option<Unfit>,
     exclusion: Option<Exclusion>,
+    drains: Drains,
+    /// Whether its last coordinator has said that a node hosts it.
+    is_coordinator_in_node: bool,
+    /// Whether the coordinator has chosen this node to report the job's end, once that is known.
+    is_reporter: Option<bool>,
     /// When it last told the coordinator that the round may grow.
     growth_offered: Option<Instant>,
     /// What it knows of a round whose only member hosts the coordinator, while it is a spare.
@@ -133,6 +142,9 @@ impl Node {
             membership: None,
             extension: Extension::Unwanted,
             exclusion: None,
+            drains: Drains::default(),
+            is_coordinator_in_node: false,
+            is_reporter: None,
             growth_offered: None,
             sole_member: None,
             history: None,
@@ -170,6 +182,16 @@ impl Node {
         self.standing == Standing::New
     }
 
+    /// Whether the coordinator's place is not that of a store which its owner may start again.
+    pub fn may_take_over(&self) -> bool {
+        self.connections == 0 || self.is_coordinator_in_node
+    }
+
+    /// Asks the coordinator to stop the job, if there is one.
+    pub fn stop_job(&mut self, by: Operator) {
+        self.send(JobCall::Stop(by));
+    }
+
     /// How it has seen its newest round end, if it was a member and has.
     pub fn ending(&self) -> Option<&Ending> {
         match &self.standing {
@@ -192,6 +214,7 @@ impl Node {
     pub fn connected(&mut self, address: IpAddr, now: Instant) {
         self.coordinator = Some(address);
         self.connections += 1;
+        self.is_coordinator_in_node = false;
         if self.doubts_outcome() {
             self.deadline = Some(after(now, self.settings.timeout));
         }
@@ -233,10 +256,21 @@ impl Node {
                 if let (Outcome::Failed(ending), true) = (&outcome, self.is_decided()) {
                     self.events.push_back(NodeAction::Settled(ending.clone()));
                 }
+                self.is_reporter.get_or_insert(false);
                 self.conclude(outcome);
             }
+            JobNotice::InNode => self.is_coordinator_in_node = true,
+            JobNotice::Report => self.is_reporter = Some(true),
+            JobNotice::Drains(drains) if drains.is_valid() => self.take_drains(drains),
             JobNotice::Grow(id) => self.grow(id, now),
-            JobNotice::Displaced(id) => self.ask_to_end(id, Ending::Displaced),
+            JobNotice::End(id, ending)
+                if ending.is_valid() && (ending.is_ordered() || ending == Ending::Displaced) =>
+            {
+                self.ask_to_end(id, ending);
+            }
+            JobNotice::Drains(_) | JobNotice::End(..) | JobNotice::Answer(_) => {
+                return Err(ProtocolViolation::JobMessage);
+            }
             JobNotice::Extended(time) => self.take_extension(time, now),
             JobNotice::Settled(id, ending) => {
                 if matches!(&self.standing, Standing::Back(round, ..) if round.id == id) {
@@ -302,12 +336,17 @@ impl Node {
                 self.begin_waiting(now);
             }
             JobNotice::Roster(roster) if self.is_past_deadline => {
+                self.is_reporter.get_or_insert(false);
                 self.finish(NodeAction::TimedOut(Some(roster)));
             }
             JobNotice::Roster(roster) => {
                 self.schedule_roster(now);
                 let is_told = match roster.stage {
-                    Stage::Running { .. } => self.exclusion.is_some() || self.unfit.is_some(),
+                    Stage::Running { .. } => {
+                        self.exclusion.is_some()
+                            || self.unfit.is_some()
+                            || self.drained_by().is_some()
+                    }
                     stage => matches!(stage, Stage::Pausing { .. }),
                 };
                 if self.roster.as_ref() != Some(&roster) && !is_told {
@@ -320,11 +359,11 @@ impl Node {
     }
 
     /// The store for [`NodeAction::Host`] listens at `address`.
-    pub fn hosting(&mut self, address: String, is_loopback: bool) {
+    pub fn hosting(&mut self, address: String, free_port: u16, is_loopback: bool) {
         self.offers += 1;
         // As random as the id, and different for each offer.
         let run = self.settings.id ^ self.offers.reverse_bits();
-        self.send(JobCall::Hosting { address, is_loopback, run });
+        self.send(JobCall::Hosting { address, free_port, is_loopback, run });
     }
 
     /// The answer to [`NodeAction::Probe`].
@@ -398,7 +437,7 @@ impl Node {
             return self.finish(NodeAction::TimedOut(self.roster.clone()));
         }
         self.deadline = Some(now + GRACE);
-        self.send(JobCall::AskRoster);
+        self.send(JobCall::GiveUp);
     }
 
     /// The next call to write.
@@ -421,6 +460,29 @@ impl Node {
         if self.coordinator.is_none() {
             self.end_if_decided(now);
         }
+    }
+
+    fn take_drains(&mut self, drains: Drains) {
+        let before = self.drained_by();
+        self.drains = drains;
+        if self.drained_by() != before {
+            self.events.push_back(NodeAction::Drained(self.drained_by()));
+        }
+    }
+
+    fn drained_by(&self) -> Option<Operator> {
+        self.drains.hosts.get(&self.settings.process.host).cloned()
+    }
+
+    /// With no word from a coordinator, the member that has reported the last round's end does.
+    fn reports_end(&self) -> bool {
+        let by_itself = || match (self.standing.round().zip(self.standing.rank()), self.ending()) {
+            (Some((round, rank)), ending) => {
+                rank == ending.map_or(0, |ending| ending.reporter(round.size))
+            }
+            (None, _) => self.is_newcomer(),
+        };
+        self.settings.terms.policy.reports_events && self.is_reporter.unwrap_or_else(by_itself)
     }
 
     fn note_exclusion(&mut self, exclusion: Option<Exclusion>) {
@@ -491,6 +553,7 @@ impl Node {
             coordinator,
             report: self.report(now),
             introduction: self.introduction.clone(),
+            drains: self.drains.clone(),
         })));
     }
 
@@ -538,6 +601,9 @@ impl Node {
 
     fn finish(&mut self, event: NodeAction) {
         if !std::mem::replace(&mut self.is_over, true) {
+            // A refusal is no end of the job, and whoever has started this node is there to see it.
+            let is_reported = self.reports_end() && !matches!(event, NodeAction::Refused(_));
+            self.events.extend(is_reported.then_some(NodeAction::Report));
             self.events.push_back(event);
         }
     }

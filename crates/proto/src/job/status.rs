@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,19 @@ pub struct Job {
     pub name: String,
     /// Where it stands.
     pub state: JobState,
+    /// For how long it has stood there.
+    pub state_seconds: f64,
+    /// Its current or last run, in hexadecimal. `None` if that has had no round.
+    pub run: Option<String>,
+    /// How many more failures are followed by another round, unless there is no limit or it is over.
+    pub restarts_left: Option<u32>,
+    /// How many of that run's rounds have ended for each [cause](Round::cause) and been followed by
+    /// another, as far as this coordinator has seen.
+    pub restarts_by_cause: BTreeMap<String, u64>,
+    /// The time between those rounds and the next.
+    pub lost_seconds: f64,
+    /// Who has stopped it, as `user@host`.
+    pub stopped_by: Option<String>,
     /// The least number of nodes in a round.
     pub min_nodes: usize,
     /// The most.
@@ -50,6 +64,8 @@ pub enum JobState {
     Succeeded,
     /// Its last run has not.
     Failed,
+    /// An operator has ended its last run.
+    Stopped,
 }
 
 /// The part that a [`Node`] has. JSON and messages have the name in lower case.
@@ -69,6 +85,8 @@ pub enum NodeState {
     Excluded,
     /// It has not passed its health check, or has processes that cannot be ended.
     Unfit,
+    /// An operator keeps its host out.
+    Drained,
 }
 
 impl fmt::Display for JobState {
@@ -95,7 +113,7 @@ pub struct Node {
     pub state: NodeState,
     /// The rank that it has, last had or states.
     pub rank: Option<usize>,
-    /// Why it is excluded or unfit.
+    /// Why it is excluded, unfit or drained.
     pub reason: Option<String>,
 }
 
@@ -103,6 +121,8 @@ pub struct Node {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Round {
+    /// Its run, in hexadecimal.
+    pub run: String,
     /// Its number.
     pub number: u64,
     /// How many nodes it had.
@@ -115,6 +135,10 @@ pub struct Round {
     pub ended_seconds_ago: Option<f64>,
     /// Whether that was a failure.
     pub has_failed: bool,
+    /// What ended it, in a word. For a failure, that is `code`, `rank`, `hardware`, `memory`, `network`,
+    /// `hang`, `node` or `unknown`. Otherwise it is `finished`, `grown`, `restarted`, `drained`,
+    /// `stopped`, `displaced`, `not_formed` or `out_of_touch`.
+    pub cause: Option<String>,
     /// What ended it, in one line or more. For a launcher's job, this is the root cause.
     pub ending: Vec<String>,
 }
@@ -161,6 +185,12 @@ impl Job {
         Self {
             name: shown(name),
             state: JobState::Running,
+            state_seconds: 0.0,
+            run: None,
+            restarts_left: None,
+            restarts_by_cause: BTreeMap::new(),
+            lost_seconds: 0.0,
+            stopped_by: None,
             min_nodes: posted.nodes.len(),
             max_nodes: posted.nodes.len(),
             roster: None,

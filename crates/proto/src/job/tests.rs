@@ -30,6 +30,7 @@ fn round() -> RoundInfo {
         max_restarts: 1,
         silence: SILENCE,
         address: String::new(),
+        free_port: 0,
         is_loopback: true,
         faults: Default::default(),
     }

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::Store;
-use crate::connection::{CloseReason, StoreAction};
+use crate::connection::outgoing::Outgoing;
+use crate::connection::{CloseReason, Connection, StoreAction};
 use crate::job::Coordinator;
 use crate::kv::reply_cache::ReplyCache;
 use crate::memory::arena::Arena;
@@ -91,7 +92,8 @@ impl Store {
     pub fn handle_timeout(&mut self, now: Instant) {
         if !self.has_unfinished_work() && self.reset_at.take_if(|at| now >= *at).is_some() {
             self.keyspace.clear(&self.pool);
-            (self.reply_cache, self.jobs) = (ReplyCache::default(), Coordinator::default());
+            (self.reply_cache, self.jobs) =
+                (ReplyCache::default(), Coordinator::new(self.config.is_in_node));
             self.connections.events.push_back(StoreAction::Reset);
         }
         if self.pool_expiry.take_if(|at| now >= *at).is_some() {
@@ -108,6 +110,23 @@ impl Store {
         self.jobs.handle_timeout(now);
         self.send_job_events(&mut { Budget::FULL });
         self.settle(now);
+    }
+
+    /// Forgets every key and every client's process, for a store that serves one round after another.
+    /// First it closes the connections that may use keys, and gives `false` until they are gone.
+    pub fn try_clear_keys(&mut self) -> bool {
+        let uses_keys = |own: &Connection| {
+            let has_reply = own.outgoing.iter().any(|next| !matches!(next, Outgoing::Field(..)));
+            own.pid.is_some() || !own.is_native || !own.waits.is_empty() || has_reply
+        };
+        let stale = self.connections.ids_where(uses_keys);
+        stale.iter().for_each(|&id| self.connections.close_soon(id, CloseReason::NewRound));
+        let is_idle = stale.is_empty() && !self.has_unfinished_work();
+        if is_idle {
+            self.keyspace.clear(&self.pool);
+            (self.reply_cache, self.processes) = Default::default();
+        }
+        is_idle
     }
 
     /// Whether requests for keys must wait: one is half done, or memory must be freed first.

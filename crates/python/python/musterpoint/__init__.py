@@ -6,7 +6,8 @@ the same for an event loop.
 """
 
 from . import _fork  # noqa: F401
-from ._errors import Disconnected, Error, JobFailed, LockLost, MemberLost, RoundEnded, Timeout
+from ._control import JobControl
+from ._errors import Disconnected, Error, JobFailed, JobStopped, LockLost, MemberLost, RoundEnded, Timeout
 from ._group import Group, join
 from ._job import Job, Round
 from ._native import VERSION as __version__  # noqa: F401
@@ -21,7 +22,9 @@ __all__ = [
     "Error",
     "Group",
     "Job",
+    "JobControl",
     "JobFailed",
+    "JobStopped",
     "Lock",
     "LockLost",
     "MemberLost",

@@ -40,5 +40,9 @@ class JobFailed(Error):
     """A round has failed with no restart left."""
 
 
+class JobStopped(Error):
+    """An operator has stopped the job."""
+
+
 class LockLost(Error):
     """A lock was not held right up to its release, and another may have had it."""

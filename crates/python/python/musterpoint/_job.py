@@ -48,7 +48,7 @@ class RoundPlace(Place):
 
     @property
     def end_kind(self) -> str | None:
-        """The same in a word: finished, grown, displaced, failed, left, lost or broken."""
+        """The same in a word: finished, grown, displaced, stopped, restarted, failed, left, lost or broken."""
         end = self._round.end()
         return end and end[0]
 

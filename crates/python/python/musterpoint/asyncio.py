@@ -10,13 +10,25 @@ from collections.abc import Coroutine, Generator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Callable, Generic, TypeVar
 
-from . import _group, _job, _native, _registry, _store
+from . import _control, _group, _job, _native, _registry, _store
 from ._bridge import run
 from ._errors import Error
 from ._native import View
 from ._types import Address, Key, Keys, Seconds, Value, address_text
 
-__all__ = ["Group", "Job", "Lock", "Registration", "Registry", "Round", "Store", "Watch", "connect", "join"]
+__all__ = [
+    "Group",
+    "Job",
+    "JobControl",
+    "Lock",
+    "Registration",
+    "Registry",
+    "Round",
+    "Store",
+    "Watch",
+    "connect",
+    "join",
+]
 
 _T = TypeVar("_T")
 _Managed = TypeVar("_Managed", bound=AbstractAsyncContextManager[Any])
@@ -236,6 +248,23 @@ class Job(_job.Membership):
 
     async def __aexit__(self, *_: object) -> None:
         await self.leave()
+
+
+@_documented_by(_control.JobControl)
+class JobControl(_control.Target):
+    """Like `musterpoint.JobControl`."""
+
+    async def stop(self) -> str:
+        return await run(self._give("stop"))
+
+    async def restart(self) -> str:
+        return await run(self._give("restart"))
+
+    async def drain(self, host: str, *, force: bool = False) -> str:
+        return await run(self._give("force_drain" if force else "drain", host))
+
+    async def undrain(self, host: str) -> str:
+        return await run(self._give("undrain", host))
 
 
 @_documented_by(_registry.Registration)

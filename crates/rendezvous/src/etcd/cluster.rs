@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use etcdrs::{Client, OperationError};
+use futures::future::{BoxFuture, OptionFuture, Shared};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use musterpoint_util::{Causes, Printable, deadline_in, expiry, lock};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tonic::Code;
 
 use super::Etcd;
@@ -19,12 +20,19 @@ use super::Etcd;
 const HEDGE_DELAY: Duration = Duration::from_millis(300);
 /// Several times the record of the largest job.
 const MAX_RESPONSE_LEN: usize = 4 << 20;
+/// A login with no answer by then is begun again, since its connection may be dead.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_MESSAGE_LEN: usize = 512;
+
+/// Gives the token, unless the cluster has no users.
+type Login = Shared<BoxFuture<'static, Result<Option<String>, Failure>>>;
 
 pub(crate) struct Cluster {
     pub(crate) etcd: Etcd,
-    /// By member. One that has failed is dropped, so that it connects and logs in again.
+    /// By member. One that has failed is dropped, so that it connects again.
     clients: Vec<Mutex<Option<Client>>>,
+    /// By member. A login may cost etcd a second of a core, so it outlasts the request that has begun it.
+    logins: Vec<Mutex<Option<(Instant, Login)>>>,
     /// The member that has answered last.
     preferred: AtomicUsize,
     has_answered: AtomicBool,
@@ -36,13 +44,15 @@ pub(crate) struct Failure {
     pub(crate) text: String,
     /// Whether etcd has turned down this client's credentials.
     pub(crate) is_denied: bool,
+    /// Whether it knows them, and their role does not allow the request.
+    pub(crate) is_forbidden: bool,
     /// Whether a connection was made and then lost, which is all that etcd says to the wrong TLS.
     is_hang_up: bool,
 }
 
 impl Failure {
     pub(crate) fn new(text: impl Into<String>) -> Self {
-        Self { text: text.into(), is_denied: false, is_hang_up: false }
+        Self { text: text.into(), is_denied: false, is_forbidden: false, is_hang_up: false }
     }
 }
 
@@ -61,14 +71,22 @@ impl<E: OperationError + 'static> From<E> for Failure {
         // etcd gives the last of these for a wrong password, and for none.
         let denials = [Code::PermissionDenied, Code::Unauthenticated, Code::InvalidArgument];
         let is_denied = status.is_some_and(|status| denials.contains(&status.code()));
-        Self { text: Printable(text.as_bytes()).to_string(), is_denied, is_hang_up }
+        let is_forbidden = status.is_some_and(|status| status.code() == Code::PermissionDenied);
+        Self { text: Printable(text.as_bytes()).to_string(), is_denied, is_forbidden, is_hang_up }
     }
 }
 
 impl Cluster {
     pub(crate) fn new(etcd: Etcd) -> Self {
         let clients = etcd.endpoints.iter().map(|_| Mutex::default()).collect();
-        Self { etcd, clients, preferred: AtomicUsize::new(0), has_answered: AtomicBool::new(false) }
+        let logins = etcd.endpoints.iter().map(|_| Mutex::default()).collect();
+        Self {
+            etcd,
+            clients,
+            logins,
+            preferred: AtomicUsize::new(0),
+            has_answered: AtomicBool::new(false),
+        }
     }
 
     /// Runs `request`, perhaps on several members at once, and gives the first answer.
@@ -96,6 +114,7 @@ impl Cluster {
                     }
                     Some((member, Err(failure))) => {
                         lock(&self.clients[member]).take();
+                        lock(&self.logins[member]).take_if(|_| failure.is_denied);
                         failures[member] = Some(failure);
                     }
                     None => break,
@@ -126,24 +145,41 @@ impl Cluster {
         if let Some(client) = lock(&self.clients[member]).clone() {
             return Ok(client);
         }
-        let mut client = self.connect(member, Ok)?;
-        // Left to itself, etcdrs first tries without. etcd then takes a certificate's name for the
-        // user, and the cause of a failed login is lost.
-        if let Some((user, password)) = &self.etcd.credentials {
-            let login = self.connect(member, |builder| Ok(builder.credentials(user, password)))?;
-            match login.authenticate().await {
-                Ok(answer) => {
-                    client = self.connect(member, |builder| builder.auth_token(answer.token()))?
-                }
-                // This cluster has no users.
-                Err(error)
-                    if error
-                        .grpc_status()
-                        .is_some_and(|s| s.code() == Code::FailedPrecondition) => {}
-                Err(error) => return Err(error.into()),
+        let client = match OptionFuture::from(self.login(member)?).await.transpose() {
+            Ok(Some(Some(token))) => self.connect(member, |builder| builder.auth_token(&token))?,
+            Ok(_) => self.connect(member, Ok)?,
+            Err(failure) => {
+                lock(&self.logins[member]).take();
+                return Err(failure);
             }
-        }
+        };
         Ok(lock(&self.clients[member]).insert(client).clone())
+    }
+
+    /// Left to itself, etcdrs first tries without. etcd then takes a certificate's name for the user,
+    /// and the cause of a failed login is lost.
+    fn login(&self, member: usize) -> Result<Option<Login>, Failure> {
+        let Some((user, password)) = &self.etcd.credentials else { return Ok(None) };
+        let mut slot = lock(&self.logins[member]);
+        slot.take_if(|(began, login)| login.peek().is_none() && began.elapsed() > LOGIN_TIMEOUT);
+        if slot.is_none() {
+            let client = self.connect(member, |builder| Ok(builder.credentials(user, password)))?;
+            let login = async move {
+                match client.authenticate().await {
+                    Ok(answer) => Ok(Some(answer.token().to_owned())),
+                    Err(error)
+                        if error
+                            .grpc_status()
+                            .is_some_and(|s| s.code() == Code::FailedPrecondition) =>
+                    {
+                        Ok(None)
+                    }
+                    Err(error) => Err(error.into()),
+                }
+            };
+            *slot = Some((Instant::now(), login.boxed().shared()));
+        }
+        Ok(slot.as_ref().map(|(_, login)| login.clone()))
     }
 
     /// The connection is made with the first request.
@@ -187,6 +223,7 @@ impl Cluster {
         };
         Failure {
             is_denied,
+            is_forbidden: failures.iter().flatten().any(|failure| failure.is_forbidden),
             ..Failure::new(format!("etcd {verdict}: {}{hint}", members.join("; ")))
         }
     }

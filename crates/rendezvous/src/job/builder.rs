@@ -14,7 +14,7 @@ use musterpoint_store::internal::allowed_by_variable;
 use musterpoint_store::{Server, ServerBuilder};
 use tracing::Instrument;
 
-use super::coordination::Coordination;
+use super::coordination::{Coordination, OwnCoordinator};
 use super::driver::Driver;
 use super::hosting::is_loopback;
 use super::locator;
@@ -70,6 +70,10 @@ pub struct JobBuilder {
     pub(super) unnamed: Option<Fingerprint>,
     /// Whether no other node knows the job's name.
     pub(super) is_private: bool,
+    /// Whether a coordinator that it hosts listens on every interface, even if it was given loopback.
+    pub(super) hosts_everywhere: bool,
+    /// Whether such a coordinator is each round's store too, if this node is the lead.
+    pub(super) has_one_port: bool,
 }
 
 impl JobBuilder {
@@ -95,6 +99,8 @@ impl JobBuilder {
             policy: Policy::default(),
             unnamed: None,
             is_private: false,
+            hosts_everywhere: false,
+            has_one_port: false,
         }
     }
 
@@ -211,10 +217,14 @@ impl JobBuilder {
         })
     }
 
-    pub(super) fn run_alone(self, store: Endpoint) -> Result<Job, Error> {
+    pub(super) fn run_alone(
+        self,
+        coordinator: OwnCoordinator,
+        store: Endpoint,
+    ) -> Result<Job, Error> {
         // On loopback, the cluster's list would only let other users in.
         let job = if is_loopback(&store) { self } else { self.or_allowed_by_variable()? };
-        job.start(|_| Ok(Coordination::alone(store)))
+        job.start(|_| Ok(Coordination::Alone(coordinator, store)))
     }
 
     fn or_allowed_by_variable(mut self) -> Result<Self, Error> {

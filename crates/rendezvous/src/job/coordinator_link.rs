@@ -2,8 +2,8 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
-use std::sync::Arc;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use musterpoint_proto::job::message::JobNotice;
 use musterpoint_proto::job::{Node, NodeAction};
 use musterpoint_proto::wire::GRACE;
 use musterpoint_proto::wire::decode;
+use musterpoint_store::Server;
 use musterpoint_store::link::{StoreLink, is_close};
 use musterpoint_util::timeout;
 use tokio::time::{Instant, sleep_until};
@@ -21,7 +22,7 @@ use super::JobBuilder;
 use super::internal::NodeUpdate;
 use super::locator::{Dial, Locator};
 use crate::error::Cause;
-use crate::now;
+use crate::{Endpoint, now};
 
 /// The least time between two dials, for a coordinator that admits a node and then drops it.
 const REDIAL_INTERVAL: Duration = Duration::from_millis(200);
@@ -34,6 +35,8 @@ pub(super) struct CoordinatorLink {
     term: Option<Revision>,
     /// Both ends of the newest connection.
     pub(super) addrs: Option<(SocketAddr, SocketAddr)>,
+    /// The endpoint that it was made to.
+    pub(super) endpoint: Option<Endpoint>,
     /// For a launcher, until it has been told of that connection.
     news: Option<NodeUpdate>,
     next_dial: Instant,
@@ -57,6 +60,7 @@ impl CoordinatorLink {
             locator,
             state: State::Idle,
             addrs: None,
+            endpoint: None,
             news: None,
             next_dial: Instant::now(),
             failure: None,
@@ -67,6 +71,11 @@ impl CoordinatorLink {
     /// The next thing that `node` needs of the driver.
     pub(super) fn next_action(&mut self, node: &mut Node) -> Option<NodeAction> {
         self.locator.next_action(node)
+    }
+
+    /// The coordinator, if it runs in this process.
+    pub(super) fn hosted(&self) -> Weak<Server> {
+        self.locator.hosted()
     }
 
     /// Writes the calls of `node`, and completes once it has been given some input. Cancel safe.
@@ -161,7 +170,11 @@ impl CoordinatorLink {
             hosted: self.locator.hosted(),
             socket: link.duplicate().ok(),
         });
-        let address = self.addrs.insert(link.addrs).1.ip();
+        let (local, remote) = *self.addrs.insert(link.addrs);
+        self.endpoint = Some(link.store.clone());
+        // The address at which a host reaches itself says nothing of how others do.
+        let address =
+            if local.ip() == remote.ip() { Ipv4Addr::LOCALHOST.into() } else { remote.ip() };
         let (silence, patience) = (self.job.silence, self.locator.patience());
         self.state =
             State::Connected(Box::new(link.with_heartbeats(silence, patience.min(silence))));

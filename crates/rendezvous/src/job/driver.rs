@@ -14,7 +14,7 @@ use musterpoint_store::Server;
 use musterpoint_util::{Timer, timeout};
 
 use super::coordination::Coordination;
-use super::hosting::{self, Offer};
+use super::hosting::{self, Offer, Offered};
 use super::internal::NodeUpdate;
 use super::participation::{self, Participation};
 use super::task::{Channels, Command, Update};
@@ -43,7 +43,7 @@ pub(super) struct Driver {
     round: Option<Participation>,
     probe: Pending<(RoundId, Reach)>,
     /// The store that this node has offered for the next round, and that of its last one.
-    offered: Option<Server>,
+    offered: Option<Offered>,
     hosted: Option<Arc<Server>>,
 }
 
@@ -118,6 +118,7 @@ impl Driver {
     fn obey(&mut self, command: Command) -> ControlFlow<Exit> {
         match command {
             Command::Leave => return ControlFlow::Break(Exit::Left),
+            Command::Stop(by) => self.node.stop_job(by),
             Command::Propose(count, ending) if count == self.sent => self.node.propose(ending),
             Command::Lapse(count) if count == self.sent => self.node.lapse(now()),
             Command::StayOut(count, why) if count == self.sent => self.node.stay_out(why, now()),
@@ -137,7 +138,14 @@ impl Driver {
         match action {
             NodeAction::Host(remote) => {
                 let offer = match &self.coordination {
-                    Coordination::Remote(_) => hosting::offer_store(&job, local, remote).await,
+                    Coordination::Remote(link) => {
+                        match link.hosted().upgrade().filter(|_| job.has_one_port) {
+                            Some(coordinator) => {
+                                hosting::offer_coordinator(&job, coordinator).await
+                            }
+                            None => hosting::offer_store(&job, (local, coordinator), remote).await,
+                        }
+                    }
                     Coordination::Alone(_, address) => {
                         // The last round's may have the same port.
                         let last = self.hosted.take().and_then(Arc::into_inner);
@@ -148,19 +156,28 @@ impl Driver {
                 match offer {
                     Ok(Offer { store, address, is_loopback }) => {
                         self.offered = Some(store);
-                        self.node.hosting(address.to_string(), is_loopback);
+                        let address = address.map_or(String::new(), |address| address.to_string());
+                        self.node.hosting(
+                            address,
+                            job.has_workers.then(hosting::free_port).flatten().unwrap_or(0),
+                            is_loopback,
+                        );
                     }
                     Err(cause) => return ControlFlow::Break(Err(cause)),
                 }
             }
             NodeAction::Join(round, rank) => {
                 tracing::debug!(number = round.id.number, rank, round.size, "joining a round");
-                self.hosted = self.offered.take().filter(|_| rank == 0).map(Arc::new);
+                let hosted =
+                    self.offered.take().filter(|_| rank == 0).and_then(Offered::into_store);
+                // The coordinator has a life of its own.
+                self.hosted = hosted.clone().filter(|_| !round.address.is_empty());
                 let joining =
-                    Participation::join(job, (round, rank), self.hosted.clone(), coordinator);
+                    Participation::join(job, (round, rank), hosted, self.coordination.place());
                 self.joining = joining.boxed().fuse();
             }
             NodeAction::Probe(round) => {
+                let coordinator = self.coordination.place();
                 let probe = async move {
                     (round.id, participation::probe(&job, &round, coordinator).await)
                 };
@@ -171,6 +188,8 @@ impl Driver {
             NodeAction::Settled(ending) => self.tell_launcher(NodeUpdate::Settled(ending)),
             NodeAction::Excluded(why) => self.tell_launcher(NodeUpdate::Excluded(why)),
             NodeAction::Pause(time) => self.tell_launcher(NodeUpdate::Pause(time)),
+            NodeAction::Drained(by) => self.tell_launcher(NodeUpdate::Drained(by)),
+            NodeAction::Report => self.tell_launcher(NodeUpdate::Report),
             // These are an election's, and no coordinator asks them of a node that has none.
             NodeAction::Commit(_) | NodeAction::Confirm(..) => {}
             NodeAction::Progress(roster) => {
@@ -231,6 +250,7 @@ impl Driver {
         let (ending, result) = match outcome {
             Outcome::Succeeded => (Ending::Finished, Ok(())),
             Outcome::Failed(ending) => (ending.clone(), Err(Cause::JobFailed(RoundEnd(ending)))),
+            Outcome::Stopped(by) => (Ending::Stopped(by.clone()), Err(Cause::Stopped(by))),
             Outcome::Superseded => (Ending::Broken(outcome.to_string()), Err(Cause::Superseded)),
             Outcome::Forgotten => (Ending::Broken(outcome.to_string()), Err(Cause::Forgotten)),
         };

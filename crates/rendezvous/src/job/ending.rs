@@ -19,7 +19,7 @@ use crate::error::Cause;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RoundEnd(pub(crate) Ending);
 
-/// The class of a [`RoundEnd`]. Each but the first three uses one of the job's restarts.
+/// The class of a [`RoundEnd`]. Each from [`Failed`](Self::Failed) on uses one of the job's restarts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RoundEndKind {
@@ -29,6 +29,10 @@ pub enum RoundEndKind {
     Grown,
     /// It has met another round of its job, which goes on in its place.
     Displaced,
+    /// An operator has [stopped](super::JobControl::stop) the job.
+    Stopped,
+    /// An operator has asked for a new round, or has drained a member's host.
+    Restarted,
     /// A member has called [`Round::fail`](super::Round::fail).
     Failed,
     /// A member has left the job.
@@ -46,6 +50,8 @@ impl RoundEnd {
             Ending::Finished => RoundEndKind::Finished,
             Ending::Grown => RoundEndKind::Grown,
             Ending::Displaced => RoundEndKind::Displaced,
+            Ending::Stopped(_) => RoundEndKind::Stopped,
+            Ending::Restarted(_) | Ending::Drained { .. } => RoundEndKind::Restarted,
             Ending::Failed { .. } => RoundEndKind::Failed,
             Ending::Lost { how: Departure::Left, .. } => RoundEndKind::Left,
             Ending::Lost { .. } => RoundEndKind::Lost,
@@ -102,7 +108,5 @@ pub(super) fn own_departure(rank: usize, how: Departure) -> Ending {
 
 /// As much of `text` as a message can carry.
 pub(super) fn shortened(text: impl fmt::Display) -> String {
-    let mut text = text.to_string();
-    text.truncate(text.floor_char_boundary(MAX_REASON_LEN));
-    text
+    musterpoint_util::cut(&text.to_string(), MAX_REASON_LEN)
 }

@@ -1,7 +1,7 @@
 //! Where a node listens when it hosts the coordinator, or a round's store.
 
 use std::io;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -37,22 +37,65 @@ pub enum Hosting {
 
 /// A fresh store for the next round, with the address that its members are told.
 pub(super) struct Offer {
-    pub(super) store: Server,
-    pub(super) address: Endpoint,
+    pub(super) store: Offered,
+    /// `None` stands for the coordinator's.
+    pub(super) address: Option<Endpoint>,
     pub(super) is_loopback: bool,
 }
 
-/// Opens a round's store. This node has reached the coordinator from `local`, and the round's nodes
-/// on other hosts, if it has any, reach it at `coordinator`.
+pub(super) enum Offered {
+    Own(Server),
+    Coordinator(Weak<Server>),
+}
+
+impl Offered {
+    pub(super) fn into_store(self) -> Option<Arc<Server>> {
+        match self {
+            Self::Own(store) => Some(Arc::new(store)),
+            Self::Coordinator(store) => store.upgrade(),
+        }
+    }
+}
+
+/// Makes the coordinator that this node hosts as good as a fresh store.
+pub(super) async fn offer_coordinator(
+    job: &JobBuilder,
+    coordinator: Arc<Server>,
+) -> Result<Offer, Cause> {
+    let clearing = async {
+        while !coordinator.try_clear_keys() {
+            tokio::time::sleep(POLL).await;
+        }
+    };
+    // Only a flood of new clients could make it take so long.
+    timeout(job.silence, clearing).await.map_err(|_| Cause::KeysInUse)?;
+    Ok(Offer {
+        store: Offered::Coordinator(Arc::downgrade(&coordinator)),
+        address: None,
+        is_loopback: false,
+    })
+}
+
+/// One that nothing on this host listens on now.
+pub(super) fn free_port() -> Option<u16> {
+    let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, 0))
+        .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0)));
+    Some(listener.ok()?.local_addr().ok()?.port())
+}
+
+/// Opens a round's store. This node has reached the coordinator from `local` at `remote`, and the round's
+/// nodes on other hosts, if it has any, reach it at `coordinator`.
 pub(super) async fn offer_store(
     job: &JobBuilder,
-    mut local: SocketAddr,
+    (mut local, remote): (SocketAddr, SocketAddr),
     coordinator: Option<IpAddr>,
 ) -> Result<Offer, Cause> {
     local.set_port(0);
     let (address, listen_on) = advertised(job).unwrap_or_else(|| match coordinator {
-        // Loopback leads to the coordinator's host, so the others know the way here.
-        Some(ip) if local.ip().is_loopback() => (SocketAddr::new(ip, 0).into(), every_interface(0)),
+        // This is the coordinator's host, so the others know the way here.
+        Some(ip) if local.ip().is_loopback() || local.ip() == remote.ip() => {
+            (SocketAddr::new(ip, 0).into(), every_interface(0))
+        }
         _ => (local.into(), local.into()),
     });
     let acceptor = Acceptor::bind(listen_on).await;
@@ -61,8 +104,8 @@ pub(super) async fn offer_store(
     // The lead's own workers connect to that address, and so from it.
     let own = [local.ip()].into_iter().chain(address.socket_addr().map(|addr| addr.ip()));
     Ok(Offer {
-        store: round_store(job, own).listen(acceptor),
-        address: address.with_port(bound.port()),
+        store: Offered::Own(round_store(job, own).listen(acceptor)),
+        address: Some(address.with_port(bound.port())),
         // A loopback address that was asked for stays, whoever else is in the round.
         is_loopback: bound.ip().is_loopback() && coordinator.is_none(),
     })
@@ -76,9 +119,17 @@ pub(super) async fn offer_store_at(job: &JobBuilder, address: &Endpoint) -> Resu
     let acceptor = Acceptor::bind(place).await;
     let acceptor = acceptor.map_err(|error| Cause::Listen(io::Error::from(error).into()))?;
     let address = address.with_port(acceptor.local_addr().port());
-    let interfaces = if_addrs::get_if_addrs;
-    let own = std::iter::once_with(interfaces).flatten().flatten().map(|interface| interface.ip());
-    Ok(Offer { store: round_store(job, own).listen(acceptor), address, is_loopback: false })
+    let store = Offered::Own(round_store(job, own_addresses()).listen(acceptor));
+    Ok(Offer { store, address: Some(address), is_loopback: false })
+}
+
+/// They are looked up only if they are used.
+fn own_addresses() -> impl Iterator<Item = IpAddr> {
+    std::iter::once_with(if_addrs::get_if_addrs).flatten().flatten().map(|interface| interface.ip())
+}
+
+fn coordinator_store(job: &JobBuilder) -> ServerBuilder {
+    if job.has_one_port { round_store(job, own_addresses()) } else { job.store() }.in_node()
 }
 
 /// An allow-list is given this host's `own` addresses too.
@@ -153,11 +204,15 @@ pub(super) async fn host_coordinator(
     choice: Hosting,
 ) -> Option<Result<Host, Cause>> {
     let first = &coordinator[0];
-    let place = if is_loopback(first) { first.clone() } else { every_interface(first.port()) };
+    let place = if is_loopback(first) && !job.hosts_everywhere {
+        first.clone()
+    } else {
+        every_interface(first.port())
+    };
     match choice {
         Hosting::Never => None,
         Hosting::IfLocal => host_if_local(job, coordinator).await.map(Ok),
-        Hosting::Always => match Host::start(place, job.store()).await {
+        Hosting::Always => match Host::start(place, coordinator_store(job)).await {
             // Its holder may be `musterpoint serve`.
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => None,
             started => Some(started.map_err(|error| Cause::Listen(error.into()))),
@@ -173,15 +228,18 @@ async fn host_if_local(job: &JobBuilder, coordinator: &EndpointList) -> Option<H
         if let Err(error) = connector.connect(coordinator).await {
             let own = error.outcomes().iter().find(|outcome| outcome.addr().is_some_and(is_own));
             match own.map(Outcome::endpoint) {
-                Some(own) => match Host::start(place_for_coordinator(own), job.store()).await {
-                    Ok(host) => return Some(host),
-                    // Another node on this host has just taken the place.
-                    Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
-                    Err(error) if !std::mem::replace(&mut has_warned, true) => {
-                        tracing::warn!(%error, "cannot host the coordinator");
+                Some(own) => {
+                    match Host::start(place_for_coordinator(job, own), coordinator_store(job)).await
+                    {
+                        Ok(host) => return Some(host),
+                        // Another node on this host has just taken the place.
+                        Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                        Err(error) if !std::mem::replace(&mut has_warned, true) => {
+                            tracing::warn!(%error, "cannot host the coordinator");
+                        }
+                        Err(_) => {}
                     }
-                    Err(_) => {}
-                },
+                }
                 // A name that has no address yet may turn out to be ours.
                 None if error.outcomes().iter().any(|outcome| outcome.addr().is_none()) => {}
                 None => return None,
@@ -192,9 +250,13 @@ async fn host_if_local(job: &JobBuilder, coordinator: &EndpointList) -> Option<H
 }
 
 /// On its own host, a name often has another address than elsewhere, such as 127.0.1.1.
-fn place_for_coordinator(endpoint: &Endpoint) -> Endpoint {
+fn place_for_coordinator(job: &JobBuilder, endpoint: &Endpoint) -> Endpoint {
     let is_exact = endpoint.socket_addr().is_some() || is_loopback(endpoint);
-    if is_exact { endpoint.clone() } else { every_interface(endpoint.port()) }
+    if is_exact && !job.hosts_everywhere {
+        endpoint.clone()
+    } else {
+        every_interface(endpoint.port())
+    }
 }
 
 fn is_own(addr: SocketAddr) -> bool {

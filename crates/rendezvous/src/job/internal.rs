@@ -4,12 +4,16 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use musterpoint_proto::job::Lease;
-use musterpoint_proto::job::message::{Ending, Exclusion, Policy, RoundInfo, Unfit};
+use musterpoint_proto::job::message::{
+    Ending, Exclusion, Objection, Operator, Policy, RoundInfo, Unfit,
+};
 use musterpoint_store::Server;
 
+pub use super::coordination::OwnCoordinator;
 use super::task::{Command, Update};
 pub use super::unnamed::unnamed;
 use super::{Hosting, Job, JobBuilder, Roster, Round};
+use crate::error::Cause;
 pub use crate::placement::scheduler::Scheduled;
 use crate::{Endpoint, Error};
 
@@ -18,6 +22,7 @@ use crate::{Endpoint, Error};
 pub struct NodeHandle {
     job: Job,
     round: Option<Box<Round>>,
+    own_coordinator: Option<OwnCoordinator>,
 }
 
 /// What has happened to a node.
@@ -55,6 +60,10 @@ pub enum NodeUpdate {
     Excluded(Option<Exclusion>),
     /// The next round forms no sooner than after this time.
     Pause(Duration),
+    /// This operator keeps this node's host out from now on, or nobody does.
+    Drained(Option<Operator>),
+    /// This node is the one to tell the user of the end that follows.
+    Report,
     /// The job is over, or this node has left it.
     Over(Result<(), Error>),
 }
@@ -65,7 +74,11 @@ impl NodeHandle {
         builder: JobBuilder,
         join: impl FnOnce(JobBuilder) -> Result<Job, Error>,
     ) -> Result<Self, Error> {
-        Ok(Self { job: join(JobBuilder { has_workers: true, ..builder })?, round: None })
+        Ok(Self {
+            job: join(JobBuilder { has_workers: true, ..builder })?,
+            round: None,
+            own_coordinator: None,
+        })
     }
 
     /// Runs a job of one node that is its own coordinator, with each round's store at `store`.
@@ -73,7 +86,14 @@ impl NodeHandle {
     /// No other node can start a round, so its leases never end.
     pub fn alone(builder: JobBuilder, store: Endpoint) -> Result<Self, Error> {
         let builder = builder.silence_timeout(Duration::MAX).hosting(Hosting::Never);
-        Self::join(builder, |builder| builder.run_alone(store))
+        let own = OwnCoordinator::default();
+        let handle = Self::join(builder, |builder| builder.run_alone(own.clone(), store))?;
+        Ok(Self { own_coordinator: Some(own), ..handle })
+    }
+
+    /// That of a node that runs [alone](Self::alone).
+    pub fn own_coordinator(&self) -> Option<OwnCoordinator> {
+        self.own_coordinator.clone()
     }
 
     /// Once it has given [`NodeUpdate::Over`], it always does. Cancel safe.
@@ -156,4 +176,25 @@ pub fn hosted_store(round: &Round) -> Option<&Arc<Server>> {
 /// How the last round has ended, if the job has failed for that.
 pub fn last_ending(error: &Error) -> Option<&Ending> {
     error.round_end().map(|end| &end.0)
+}
+
+/// Who has stopped the job, if that is the error.
+pub fn stopped_by(error: &Error) -> Option<&Operator> {
+    if let Cause::Stopped(by) = error.cause() { Some(by) } else { None }
+}
+
+/// Whether a drain was declined only because it was not forced.
+pub fn needs_force(error: &Error) -> bool {
+    matches!(error.cause(), Cause::Objection(Objection::BelowMinimum { .. }))
+}
+
+/// Follows torchrun, whose store listens on every interface. With `has_one_port`, as under its static
+/// back end, the workers' store is at the coordinator's address too.
+pub fn as_torchrun(builder: JobBuilder, has_one_port: bool) -> JobBuilder {
+    JobBuilder { hosts_everywhere: builder.nodes.max > 1, has_one_port, ..builder }
+}
+
+/// Has the coordinator end the job for all its nodes, and tell them that `by` has stopped it.
+pub fn stop(job: &Job, by: &str) {
+    job.task.send(Command::Stop(Operator::new(by)));
 }

@@ -1,6 +1,5 @@
 //! A node's part in one round: it joins the group on the lead's store, and watches it.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use musterpoint_store::link::{OpenError, StoreLink};
 use musterpoint_util::deadline_in;
 use tokio::sync::SetOnce;
 
+use super::coordination::Place;
 use super::ending::{self, own_departure, shortened};
 use super::{JobBuilder, Round, RoundEnd};
 use crate::error::{Cause, Step, Subject};
@@ -39,7 +39,7 @@ impl Participation {
         job: Arc<JobBuilder>,
         (info, rank): (RoundInfo, usize),
         hosted: Option<Arc<Server>>,
-        coordinator: SocketAddr,
+        coordinator: Place,
     ) -> Result<(Self, Round), Ending> {
         let not_joined = |cause: &Cause| match cause {
             Cause::Open(OpenError::Connect(_)) => Ending::Unreachable(shortened(one_line(cause))),
@@ -105,7 +105,7 @@ impl Drop for Participation {
 }
 
 /// Whether the store of `round` admits this node.
-pub(super) async fn probe(job: &JobBuilder, round: &RoundInfo, coordinator: SocketAddr) -> Reach {
+pub(super) async fn probe(job: &JobBuilder, round: &RoundInfo, coordinator: Place) -> Reach {
     match async { reach(job, store_of(round, coordinator)?, Role::Observer, None).await }.await {
         Ok(_) => Reach::Admitted,
         Err(cause) if cause.is_refusal() => Reach::Refused,
@@ -126,9 +126,13 @@ async fn reach(
 }
 
 /// The lead's address, with this host's own zone if it is link-local.
-fn store_of(round: &RoundInfo, coordinator: SocketAddr) -> Result<Endpoint, Cause> {
+fn store_of(round: &RoundInfo, coordinator: Place) -> Result<Endpoint, Cause> {
+    if round.address.is_empty() {
+        return Ok(coordinator.endpoint);
+    }
     let store: Endpoint = round.address.parse().map_err(|_| Cause::OutOfTurn)?;
-    let zoned = store.socket_addr().and_then(|addr| peers::to_dial(addr, coordinator).pop());
+    let zoned =
+        store.socket_addr().and_then(|addr| peers::to_dial(addr, coordinator.address).pop());
     Ok(zoned.map_or(store, Endpoint::from))
 }
 

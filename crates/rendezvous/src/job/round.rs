@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use musterpoint_proto::job::message::{Blame, Ending, RoundInfo};
+use musterpoint_proto::job::message::{Blame, Ending, FaultKind, RoundInfo};
 use musterpoint_proto::wire::Departure;
 use musterpoint_store::Server;
 use tokio::sync::{SetOnce, mpsc};
@@ -104,6 +104,7 @@ impl Round {
             process,
             reason,
             data: Bytes::new(),
+            kind: FaultKind::Unknown,
             blame: Blame::Nobody,
         });
     }

@@ -1,6 +1,6 @@
 //! The caller's end of the task that drives a node.
 
-use musterpoint_proto::job::message::{Ending, Unfit};
+use musterpoint_proto::job::message::{Ending, Operator, Unfit};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
@@ -18,6 +18,7 @@ pub(super) enum Command {
     Ready(u64),
     StayOut(u64, Unfit),
     OfferGrowth(u64),
+    Stop(Operator),
     Leave,
 }
 

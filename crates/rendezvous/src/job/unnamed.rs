@@ -23,13 +23,13 @@ pub fn unnamed(mut job: JobBuilder, script: &OsStr, arguments: &[impl AsRef<OsSt
 }
 
 #[cfg(unix)]
-fn user() -> String {
+pub(super) fn user() -> String {
     let id = nix::unistd::geteuid();
     // A container's user often has no name.
     nix::unistd::User::from_uid(id).ok().flatten().map_or(id.to_string(), |user| user.name)
 }
 
 #[cfg(not(unix))]
-fn user() -> String {
+pub(super) fn user() -> String {
     std::env::var("USERNAME").unwrap_or_default()
 }

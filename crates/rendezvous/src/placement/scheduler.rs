@@ -8,6 +8,8 @@ use crate::Endpoint;
 const FIRST_RESERVED_STEP: u32 = 0xffff_fff0;
 /// Below the ports that Linux picks for outgoing connections.
 const PORTS: std::ops::Range<u64> = 20_000..30_000;
+/// How the kubelet begins `/etc/hosts` for a pod with `hostNetwork`.
+const HOST_NETWORK: &str = "# Kubernetes-managed hosts file (host network)";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Scheduler {
@@ -79,7 +81,12 @@ impl Scheduled {
     /// Reads this process's environment. `RANK` is not looked at, since a batch script may export
     /// one value of it to every node.
     pub fn from_env() -> Self {
-        Self::from_variables(variable)
+        let scheduled = Self::from_variables(variable);
+        // Such a pod has its node's name, which may end like an index by chance.
+        let has_nodes_name = Scheduler::detect(&variable) == Some(Scheduler::Kubernetes)
+            && std::fs::read_to_string("/etc/hosts")
+                .is_ok_and(|hosts| hosts.starts_with(HOST_NETWORK));
+        Self { job: scheduled.job.filter(|_| !has_nodes_name), ..scheduled }
     }
 
     fn from_variables(text: impl Fn(&str) -> Option<String>) -> Self {

@@ -117,6 +117,13 @@ impl ServerBuilder {
         Self { is_for_round: true, ..self }
     }
 
+    /// Tells the nodes that it coordinates that another may host the coordinator once it is gone.
+    #[doc(hidden)]
+    pub fn in_node(mut self) -> Self {
+        self.config.is_in_node = true;
+        self
+    }
+
     /// How long a new connection may take to identify itself. The default is 30 s.
     pub fn greeting_timeout(self, greeting_timeout: Duration) -> Self {
         Self { greeting_timeout, ..self }

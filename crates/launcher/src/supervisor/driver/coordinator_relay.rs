@@ -46,7 +46,7 @@ impl CoordinatorRelay<'_> {
     }
 
     /// The job itself reports a coordinator that is lost, so this only dials again.
-    async fn stay_with(&mut self, Source { endpoint, hosted }: Source) -> Option<Infallible> {
+    async fn stay_with(&mut self, Source { endpoint, hosted, .. }: Source) -> Option<Infallible> {
         let endpoint = endpoint?;
         loop {
             let Err(error) = self.serve(endpoint.clone(), &hosted).await;

@@ -6,7 +6,7 @@ use futures::FutureExt;
 use futures::future::{Fuse, LocalBoxFuture};
 use tokio::sync::oneshot;
 
-use crate::process::helpers::{HelperEnd, Helpers};
+use crate::process::helpers::Helpers;
 
 pub(super) struct HealthCheck<'a> {
     /// The error says how it has failed. It never ends while no check is running.
@@ -22,12 +22,7 @@ impl<'a> HealthCheck<'a> {
 
     pub(super) fn start(script: &'a OsStr, helpers: Helpers) -> Self {
         let (running, killed) = oneshot::channel();
-        let result = helpers.run(script, killed.map(drop)).map(|end| match end {
-            Ok(HelperEnd { exit, .. }) if exit.is_success() => Ok(()),
-            Ok(HelperEnd { exit, last_line: Some(line) }) => Err(format!("{exit}: {line}")),
-            Ok(HelperEnd { exit, last_line: None }) => Err(exit.to_string()),
-            Err(error) => Err(format!("cannot start: {error}")),
-        });
+        let result = helpers.run(script, &[], killed.map(drop));
         Self { result: result.boxed_local().fuse(), running: Some(running) }
     }
 

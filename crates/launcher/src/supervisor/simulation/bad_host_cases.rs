@@ -17,7 +17,7 @@ pub(super) fn default_policy() -> Policy {
     Policy { excludes_nodes: true, max_pause: Duration::from_secs(60), ..Policy::default() }
 }
 
-fn running(policy: Policy, mut cluster: Cluster, nodes: usize) -> Case {
+pub(super) fn running(policy: Policy, mut cluster: Cluster, nodes: usize) -> Case {
     cluster.policy = policy;
     let mut case = Case::new(cluster, nodes);
     case.round(0);

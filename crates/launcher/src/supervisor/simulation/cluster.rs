@@ -13,7 +13,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
-use musterpoint_proto::job::message::{Ending, NodeCount, Policy, RoundId, Terms};
+use musterpoint_proto::job::message::{
+    Answer, Ending, JobCall, NodeCount, Operator, Order, Policy, RoundId, Steer, Terms,
+};
 use musterpoint_proto::job::{Node, NodeAction, RoundBreak, Settings};
 use musterpoint_proto::wire::{Departure, Process};
 use nix::sys::signal::{SIGKILL, SIGTERM};
@@ -66,6 +68,9 @@ pub(crate) struct Cluster {
     outcomes: BTreeMap<u64, bool>,
     /// A log folder that all hosts share: the last line of each run's and round's verdict.
     pub(crate) saved: BTreeMap<(u64, u64), String>,
+    /// What has been published, by whichever host, and what operators have been answered.
+    pub(crate) published: Vec<serde_json::Value>,
+    pub(crate) answers: Vec<Answer>,
     /// The connections that the coordinators have, by peer.
     links: BTreeMap<usize, Link>,
     next_peer: usize,
@@ -167,6 +172,8 @@ impl Cluster {
             rounds: Vec::new(),
             outcomes: BTreeMap::new(),
             saved: BTreeMap::new(),
+            published: Vec::new(),
+            answers: Vec::new(),
             links: BTreeMap::new(),
             next_peer: 0,
             stores_opened: 0,
@@ -206,6 +213,7 @@ impl Cluster {
                 finish_timeout: Duration::MAX,
                 is_distributed: true,
                 is_named: true,
+                awaits_leftovers: id.is_multiple_of(3),
                 has_standbys: id.is_multiple_of(2),
             },
             self.now,
@@ -283,6 +291,18 @@ impl Cluster {
             self.hosts[host].launcher.end_workers(End::Succeeded, usize::MAX, self.now)
         {
             self.rounds[round].succeeded_ranks.insert(rank);
+        }
+    }
+
+    /// Gives `order` to the newest coordinator that is running, if any is.
+    pub(crate) fn steer(&mut self, order: Order) {
+        let steer = Steer { job: None, by: Operator::new("ada@desk"), order };
+        self.next_peer += 1;
+        if let Some(coordinator) =
+            self.servers.iter_mut().rev().find_map(|s| s.coordinator.as_mut())
+        {
+            let (peer, call) = (usize::MAX - self.next_peer, JobCall::Steer(Box::new(steer)));
+            coordinator.handle_input(peer, call, |_| true, self.now).unwrap();
         }
     }
 
@@ -419,7 +439,7 @@ impl Cluster {
         match action {
             NodeAction::Host(_) => {
                 self.stores_opened += 1;
-                host.node.hosting(format!("host-{id}:{}", self.stores_opened), false);
+                host.node.hosting(format!("host-{id}:{}", self.stores_opened), 0, false);
             }
             NodeAction::Join(round, rank) => self.join(id, round, rank),
             NodeAction::Probe(round) => {
@@ -435,6 +455,8 @@ impl Cluster {
             NodeAction::Settled(ending) => host.launcher.events.push(Event::Settled(ending)),
             NodeAction::Excluded(why) => host.launcher.events.push(Event::Excluded(why)),
             NodeAction::Pause(time) => host.launcher.events.push(Event::Pause(time)),
+            NodeAction::Drained(by) => host.launcher.events.push(Event::Drained(by)),
+            NodeAction::Report => host.launcher.events.push(Event::Report),
             NodeAction::Progress(_) => {}
             NodeAction::Commit(_) | NodeAction::Confirm(..) => {
                 unreachable!("an election takes {action:?}")

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use musterpoint_proto::job::NodeAction;
 use musterpoint_proto::job::election::View;
-use musterpoint_proto::job::message::{Outcome, Policy, STEADY_AFTER, Standing};
+use musterpoint_proto::job::message::{Order, Outcome, Policy, STEADY_AFTER, Standing};
+use musterpoint_proto::status::NodeState;
 
 use super::Dice;
 use super::bad_host_cases::default_policy;
 use super::cluster::{
     Check, Cluster, Defect, End, Flaw, GRACE, Host, Leak, SETTLE, SILENCE, Server, State, TIMEOUT,
-    Temper, trace,
+    Temper, process, trace,
 };
 use crate::supervisor::health::RETRY_INTERVAL;
 
@@ -148,7 +149,7 @@ fn inject_fault(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
     let elected = cluster.elected().filter(|host| alive.contains(host) && dice.one_in(2));
     let host = elected.unwrap_or_else(|| dice.pick(&alive));
     let toggle = |since: &mut Option<_>| *since = since.xor(Some(now));
-    let fault = if cluster.hosts[host].is_paused { dice.pick(&[0, 7, 7]) } else { dice.below(18) };
+    let fault = if cluster.hosts[host].is_paused { dice.pick(&[0, 7, 7]) } else { dice.below(20) };
     trace(now, format_args!("fault {fault} on host {host}"));
     match fault {
         0 => cluster.kill(host),
@@ -179,6 +180,11 @@ fn inject_fault(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
         14 => {
             cluster.hosts[host].launcher.check =
                 dice.pick(&[Check::Passes, Check::Fails, Check::Hangs])
+        }
+        15 => cluster.steer(Order::Restart(None)),
+        16 => {
+            let host = process(host).host;
+            cluster.steer(Order::Drain { host, is_forced: dice.one_in(2) });
         }
         _ => cluster.heal(),
     }
@@ -240,6 +246,7 @@ fn recovers(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
         while cluster.alive().len() < cluster.count.min {
             add_node(cluster, states_ranks, dice);
         }
+        undo_drains(cluster);
         // A round in which a node has finished does not grow, so it is brought to an end.
         if cluster.running().is_some_and(|store| !store.succeeded_ranks.is_empty()) {
             cluster.alive().into_iter().for_each(|host| cluster.fail(host));
@@ -257,6 +264,15 @@ fn recovers(cluster: &mut Cluster, states_ranks: bool, dice: &mut Dice) {
     }
     let states: Vec<_> = cluster.hosts.iter().map(|host| &host.state).collect();
     panic!("no round has formed in time: {states:?}, {:?}", rosters(cluster));
+}
+
+fn undo_drains(cluster: &mut Cluster) {
+    let coordinators = cluster.servers.iter().flat_map(|server| &server.coordinator);
+    let nodes =
+        coordinators.filter_map(|c| c.describe("job", cluster.now)).flat_map(|job| job.nodes);
+    for node in Vec::from_iter(nodes.filter(|node| node.state == NodeState::Drained)) {
+        cluster.steer(Order::Undrain(node.host));
+    }
 }
 
 fn excluded_count(cluster: &Cluster) -> usize {

@@ -288,7 +288,7 @@ fn the_history_is_bounded_and_says_what_ended_each_round() {
 fn a_coordinator_cannot_miss_more_nodes_than_a_job_can_have() {
     for (last, is_taken) in [(3, true), (usize::MAX, false)] {
         // A roster of 4:4 nodes, with none present and nobody named, that is gathering.
-        let roster = encode(&(5_u8, [4_u8, 4, 0, 0], vec![(1_usize, last)], [0_u8; 4]));
+        let roster = encode(&(5_u8, [4_u8, 4, 0, 0], vec![(1_usize, last)], [0_u8; 5]));
         let mut cluster = Cluster::new(4, 4);
         let host = cluster.start(Some(0));
         let result = cluster.hosts[host].node.handle_input(decode(&roster).unwrap(), cluster.now);

@@ -15,6 +15,7 @@ mod probes;
 mod rivals;
 mod roster;
 mod status;
+mod steering;
 mod stopping;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -26,17 +27,21 @@ use hashbrown::HashMap;
 use musterpoint_util::{Printable, after};
 
 use self::forming::{Offer, Proposal};
+use self::steering::Orders;
 use super::nodes::{Fitness, NodeEntry, NodeTable, Role};
 use super::round::{LastRound, Phase};
 use super::{Outbox, Peer};
 use crate::job::history::History;
 use crate::job::message::{
-    Announcement, Growth, JobCall, JobNotice, NodeCount, Outcome, Standing, Terms,
+    Announcement, Drains, Growth, JobCall, JobNotice, NodeCount, Outcome, Roster, Standing, Terms,
 };
+use crate::status::JobState;
 
 /// How long a job with no nodes is remembered.
 const RETENTION: Duration = Duration::from_secs(24 * 3600);
 const OUTCOMES_KEPT: usize = 8;
+/// Stands for a run that has ended before its first round.
+const NO_RUN: u64 = 0;
 const JOB_COST: usize = 4 << 10;
 
 #[derive(Debug)]
@@ -65,6 +70,13 @@ pub(super) struct Job {
     pub(super) empty_since: Option<Instant>,
     /// The last roster that was sent, and until when it may be given again.
     roster: Option<(Bytes, Instant)>,
+    /// The fullest roster at which a node has gone while no round could form, until one does.
+    abandoned: Option<Roster>,
+    /// Whether a node has been told to report that.
+    is_timeout_reported: bool,
+    orders: Orders,
+    drains: Drains,
+    state_since: (JobState, Instant),
     pub(super) history: History,
     span: tracing::Span,
 }
@@ -103,6 +115,11 @@ impl Job {
             outcomes: VecDeque::new(),
             empty_since: None,
             roster: None,
+            abandoned: None,
+            is_timeout_reported: false,
+            orders: Orders::default(),
+            drains: Drains::default(),
+            state_since: (JobState::Gathering, now),
             history: History::new(Vec::new(), now),
             span: tracing::debug_span!(parent: None, "job", name = %Printable(first.job.as_bytes())),
         }
@@ -121,27 +138,32 @@ impl Job {
             + announcement.job.len()
             + announcement.terms.text_len()
             + NodeTable::cost_of(&announcement.process)
+            + announcement.drains.text_len()
             + slots
     }
 
     pub(super) fn cost(&self) -> usize {
         let failure_len = |(_, outcome): &(u64, Outcome)| match outcome {
             Outcome::Failed(ending) => ending.len(),
+            Outcome::Stopped(by) => by.len(),
             Outcome::Succeeded | Outcome::Superseded | Outcome::Forgotten => 0,
         };
-        JOB_COST * (1 + self.contenders.len())
+        JOB_COST * (1 + self.contenders.len() + self.abandoned.iter().len())
             + self.name.len()
             + self.rules.terms.text_len()
             + self.nodes.cost()
+            + self.drains.text_len()
             + self.history.cost()
             + self.last.as_ref().map_or(0, LastRound::cost)
             + self.outcomes.iter().map(failure_len).sum::<usize>()
     }
 
+    /// `others` are a few jobs that wait for nodes too.
     pub(super) fn handle_input(
         &mut self,
         peer: Peer,
         call: JobCall,
+        others: &[Arc<str>],
         outbox: &mut Outbox,
         now: Instant,
     ) {
@@ -152,9 +174,9 @@ impl Job {
                 self.take_report(peer, *report, outbox, now);
                 self.close(peer, false, outbox, now);
             }
-            JobCall::Hosting { address, is_loopback, run } => {
+            JobCall::Hosting { address, free_port, is_loopback, run } => {
                 if let Some((_, offer)) = self.offer.as_mut().filter(|(lead, _)| *lead == peer) {
-                    *offer = Some(Offer { address, is_loopback, run });
+                    *offer = Some(Offer { address, free_port, is_loopback, run });
                 }
             }
             JobCall::Probed(id, reach) => self.take_probe(peer, id, reach, outbox, now),
@@ -163,7 +185,15 @@ impl Job {
                 let round = self.last.iter().filter(|_| is_due).map(|last| last.round.id);
                 round.for_each(|id| outbox.send(peer, &JobNotice::Grow(id)));
             }
-            JobCall::AskRoster => self.send_roster(peer, outbox, now),
+            JobCall::AskRoster => self.send_roster(peer, others, outbox, now),
+            JobCall::GiveUp => {
+                if self.rules.terms.policy.reports_events
+                    && !std::mem::replace(&mut self.is_timeout_reported, true)
+                {
+                    outbox.send(peer, &JobNotice::Report);
+                }
+                self.send_roster(peer, others, outbox, now);
+            }
             JobCall::Pong => self.refuse_contenders(peer, outbox),
             JobCall::History(rounds) if self.nodes.get(peer).is_some() => {
                 self.history.merge(rounds, now)
@@ -171,7 +201,8 @@ impl Job {
             JobCall::Committed(id) if self.elected == Some(peer) => {
                 self.take_commit(id, outbox, now)
             }
-            JobCall::History(_) | JobCall::Committed(_) => {}
+            JobCall::Stop(by) if self.nodes.get(peer).is_some() => self.stop(by),
+            JobCall::Stop(_) | JobCall::History(_) | JobCall::Committed(_) | JobCall::Steer(_) => {}
         }
     }
 
@@ -181,11 +212,16 @@ impl Job {
         self.watch_faults(outbox, now);
         self.watch_running_round(outbox, now);
         self.end_stopping(outbox, now);
+        self.watch_orders(outbox, now);
         let [ready, checking] =
             [Fitness::Fit, Fitness::Checking].map(|f| self.nodes.waiting_count(f));
         self.is_settled &= ready + checking >= self.rules.terms.nodes.min;
         if self.forms_at().is_some_and(|at| now >= at) {
             self.form(outbox, now);
+        }
+        self.answer_operators(outbox);
+        if self.state() != self.state_since.0 {
+            self.state_since = (self.state(), now);
         }
         self.empty_since = (self.nodes.len() == 0).then(|| self.empty_since.unwrap_or(now));
     }
@@ -200,8 +236,13 @@ impl Job {
     }
 
     pub(super) fn can_be_forgotten(&self, now: Instant) -> bool {
-        let is_blank = self.last.is_none() && self.outcomes.is_empty();
+        let is_blank = self.last.is_none() && self.outcomes.is_empty() && self.abandoned.is_none();
         self.empty_since.is_some_and(|since| is_blank || now >= since + RETENTION)
+    }
+
+    /// Whether it has nodes, and too few of them for a first round.
+    pub(super) fn lacks_nodes(&self) -> bool {
+        self.is_new_run() && (1..self.rules.terms.nodes.min).contains(&self.nodes.len())
     }
 
     fn is_gathering(&self) -> bool {
@@ -256,7 +297,9 @@ impl Job {
     }
 
     fn settles_at(&self, is_at_once: bool) -> Instant {
-        after(self.last_arrival, if is_at_once { Duration::ZERO } else { self.rules.terms.settle })
+        let Terms { settle, ref policy, .. } = self.rules.terms;
+        let settle = policy.first_settle.filter(|_| self.is_new_run()).unwrap_or(settle);
+        after(self.last_arrival, if is_at_once { Duration::ZERO } else { settle })
     }
 
     fn begin_round(&mut self, round: LastRound, now: Instant) {
@@ -268,6 +311,7 @@ impl Job {
         });
         (self.last, self.is_settled, self.roster) = (Some(round), false, None);
         (self.offer, self.proposal, self.recorder) = (None, None, None);
+        (self.abandoned, self.is_timeout_reported) = (None, false);
     }
 
     fn watch_running_round(&mut self, outbox: &mut Outbox, now: Instant) {
@@ -300,11 +344,22 @@ impl Job {
         }
     }
 
-    /// Tells the run's nodes its outcome and lets them go. Newcomers stay, for the next run.
+    /// Tells the run's nodes its outcome and lets them go. Newcomers stay for the next run, unless
+    /// this one is stopped.
     fn end_run(&mut self, outcome: Outcome, outbox: &mut Outbox, now: Instant) {
-        let belongs = |node: &&NodeEntry| node.role != Role::Newcomer;
-        let peers: Vec<_> = self.nodes.iter().filter(belongs).map(|node| node.peer).collect();
+        let is_stop = matches!(outcome, Outcome::Stopped(_));
+        let nodes = self.nodes.iter().filter(|node| is_stop || node.role != Role::Newcomer);
+        let nodes = Vec::from_iter(nodes);
+        // That is the one which would report by itself, if it lost this coordinator now.
+        let rank = |node: &NodeEntry| {
+            node.last_rank.filter(|_| matches!(node.role, Role::Member | Role::Survivor))
+        };
+        let reporter = nodes.iter().min_by_key(|node| rank(node).unwrap_or(usize::MAX));
+        let reporter = reporter.filter(|_| self.rules.terms.policy.reports_events);
+        outbox.send_all(reporter.map(|node| node.peer), &JobNotice::Report);
+        let peers = Vec::from_iter(nodes.iter().map(|node| node.peer));
         outbox.send_all(peers.iter().copied(), &JobNotice::Over(outcome.clone()));
+        self.close_orders(&outcome, outbox);
         self.forget_run(outcome);
         // All go before any contender is tried again, which would otherwise meet the next of them.
         peers.iter().for_each(|&peer| drop(self.remove(peer)));
@@ -314,9 +369,12 @@ impl Job {
 
     /// Keeps only the run's outcome.
     fn forget_run(&mut self, outcome: Outcome) {
-        if let Some(last) = self.last.take() {
-            self.remember(last.round.id.run, outcome);
+        match self.last.take() {
+            Some(last) => self.remember(last.round.id.run, outcome),
+            None if matches!(outcome, Outcome::Stopped(_)) => self.remember(NO_RUN, outcome),
+            None => {}
         }
+        self.abandoned = None;
         (self.is_settled, self.roster, self.proposal) = (false, None, None);
     }
 

@@ -34,9 +34,10 @@ pub(super) struct NodeEntry {
     pub(super) unfit: Option<Unfit>,
     /// As it was last told.
     pub(super) is_excluded: bool,
+    pub(super) is_drained: bool,
 }
 
-/// Whether a node could take a rank, as far as it is up to the node.
+/// Whether a node could take a rank, if the job had no other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fitness {
     Fit,
@@ -48,6 +49,7 @@ pub(super) enum Fitness {
 impl NodeEntry {
     pub(super) fn fitness(&self) -> Fitness {
         match self.unfit {
+            _ if self.is_drained => Fitness::Unfit,
             None => Fitness::Fit,
             Some(Unfit::Checking) => Fitness::Checking,
             Some(Unfit::Stuck | Unfit::Unhealthy(_)) => Fitness::Unfit,
@@ -56,12 +58,12 @@ impl NodeEntry {
 
     /// Whether no round is to grow for it.
     pub(super) fn is_out(&self) -> bool {
-        self.is_excluded || self.unfit.is_some()
+        self.is_excluded || self.fitness() != Fitness::Fit
     }
 
     /// Whether it waits for a round, and could take a rank in it.
     pub(super) fn is_ready(&self) -> bool {
-        self.role.is_waiting() && self.unfit.is_none()
+        self.role.is_waiting() && self.fitness() == Fitness::Fit
     }
 }
 

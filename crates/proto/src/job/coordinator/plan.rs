@@ -50,6 +50,8 @@ fn assign_ranks(mut nodes: Vec<&NodeEntry>, count: NodeCount) -> Vec<&NodeEntry>
             _ => unranked.push(node),
         }
     }
+    // Neighbouring ranks talk most, and neighbouring names tend to share a rack.
+    unranked.sort_by(|a, b| alphanumeric_sort::compare_str(&a.process.host, &b.process.host));
     let mut unranked = unranked.into_iter();
     slots.into_iter().filter_map(|slot| slot.or_else(|| unranked.next())).collect()
 }

@@ -1,10 +1,12 @@
 //! How a round and a run end, and why a node is refused.
 
+use std::fmt;
+
 use bytes::Bytes;
 use musterpoint_util::Printable;
 use serde::{Deserialize, Serialize};
 
-use super::{Difference, MAX_DATA_LEN, MAX_NODES, MAX_REASON_LEN};
+use super::{Difference, MAX_DATA_LEN, MAX_NODES, MAX_REASON_LEN, Operator};
 use crate::wire::{Departure, MAX_TEXT_LEN, Process};
 
 /// Why a round is over.
@@ -16,7 +18,14 @@ pub enum Ending {
     #[error("more nodes have come")]
     Grown,
     #[error("node {rank} ({process}) failed: {}", Printable(reason.as_bytes()))]
-    Failed { rank: usize, process: Process, reason: String, data: Bytes, blame: Blame },
+    Failed {
+        rank: usize,
+        process: Process,
+        reason: String,
+        data: Bytes,
+        kind: FaultKind,
+        blame: Blame,
+    },
     #[error("node {rank} ({process}) {}", describe(how))]
     Lost { rank: usize, process: Process, how: Departure },
     /// Its group has failed in some other way, as when a collective timed out.
@@ -30,6 +39,57 @@ pub enum Ending {
     Unreachable(String),
     #[error("another round of the job goes on in its place")]
     Displaced,
+    #[error("{0} has stopped the job")]
+    Stopped(Operator),
+    #[error("{0} has asked for a new round")]
+    Restarted(Operator),
+    #[error("{by} has drained {}", Printable(host.as_bytes()))]
+    Drained { host: String, by: Operator },
+}
+
+/// What has gone wrong in a round that has failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum FaultKind {
+    Code,
+    Rank,
+    Hardware,
+    Memory,
+    Network,
+    Hang,
+    Node,
+    Unknown,
+}
+
+impl FaultKind {
+    /// As JSON and the metrics have it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Code => "code",
+            Self::Rank => "rank",
+            Self::Hardware => "hardware",
+            Self::Memory => "memory",
+            Self::Network => "network",
+            Self::Hang => "hang",
+            Self::Node => "node",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+impl fmt::Display for FaultKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Code => "a fault in what they share, such as the code or its input",
+            Self::Rank => "a fault of one rank",
+            Self::Hardware => "a fault in its host's hardware",
+            Self::Memory => "a lack of memory",
+            Self::Network => "a fault in the network",
+            Self::Hang => "a hang",
+            Self::Node => "the loss of a node",
+            Self::Unknown => "a fault of unknown kind",
+        })
+    }
 }
 
 /// What is to come of a failure.
@@ -119,6 +179,32 @@ impl Ending {
         if let Self::Failed { blame, .. } = *self { blame } else { Blame::Nobody }
     }
 
+    /// Its cause in a word, as JSON and the metrics have it.
+    pub fn cause(&self) -> &'static str {
+        match self {
+            Self::Finished => "finished",
+            Self::Grown => "grown",
+            Self::Failed { kind, .. } => kind.name(),
+            Self::Lost { .. } => FaultKind::Node.name(),
+            Self::Broken(_) => FaultKind::Unknown.name(),
+            Self::NotFormed(_) | Self::Unreachable(_) => "not_formed",
+            Self::Displaced => "displaced",
+            Self::Stopped(_) => "stopped",
+            Self::Restarted(_) => "restarted",
+            Self::Drained { .. } => "drained",
+        }
+    }
+
+    /// Whether an operator has asked for it.
+    pub fn is_ordered(&self) -> bool {
+        matches!(self, Self::Stopped(_) | Self::Restarted(_) | Self::Drained { .. })
+    }
+
+    /// The rank of the one member that tells the user of it, in a round of `size`.
+    pub fn reporter(&self, size: usize) -> usize {
+        usize::from(size > 1 && matches!(self, Self::Lost { rank: 0, .. }))
+    }
+
     /// Whether a member has only fallen silent. It may have seen the round end otherwise.
     pub fn is_silence(&self) -> bool {
         matches!(self, Self::Lost { how: Departure::Silent, .. })
@@ -145,6 +231,8 @@ impl Ending {
             | Self::NotFormed(Obstacle::Join(text))
             | Self::Unreachable(text) => text.len(),
             Self::NotFormed(_) => 0,
+            Self::Stopped(by) | Self::Restarted(by) => by.len(),
+            Self::Drained { host, by } => host.len() + by.len(),
         }
     }
 
@@ -161,6 +249,8 @@ pub enum Outcome {
     Succeeded,
     #[error("{0}; {why}", why = if .0.blame() == Blame::Fatal { "that is fatal" } else { "no restart is left" })]
     Failed(Ending),
+    #[error("stopped by {0}")]
+    Stopped(Operator),
     #[error("another run of the job has taken this one's place")]
     Superseded,
     #[error(

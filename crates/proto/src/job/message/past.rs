@@ -11,6 +11,8 @@ pub const MAX_PAST_ROUNDS: usize = 16;
 /// The longest account of how one of them ended.
 pub const MAX_PAST_TEXT_LEN: usize = 5 << 10;
 
+const MAX_CAUSE_LEN: usize = 32;
+
 /// A round that has begun. Times are ages, since the hosts' clocks may disagree.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PastRound {
@@ -33,17 +35,23 @@ pub struct PastEnd {
     pub age: Duration,
     /// Whether it was a failure.
     pub is_failure: bool,
-    /// The cause.
+    /// The cause in a word.
+    pub cause: String,
+    /// The same in full.
     pub text: String,
 }
 
 impl PastRound {
     pub(crate) fn text_len(&self) -> usize {
-        self.end.as_ref().map_or(0, |end| end.text.len())
+        self.end.as_ref().map_or(0, |end| end.text.len() + end.cause.len())
     }
 
     pub(crate) fn are_valid(rounds: &[Self]) -> bool {
         rounds.len() <= MAX_PAST_ROUNDS
-            && rounds.iter().all(|round| round.text_len() <= MAX_PAST_TEXT_LEN)
+            && rounds.iter().all(|round| {
+                round.end.as_ref().is_none_or(|end| {
+                    end.text.len() <= MAX_PAST_TEXT_LEN && end.cause.len() <= MAX_CAUSE_LEN
+                })
+            })
     }
 }

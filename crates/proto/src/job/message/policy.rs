@@ -22,10 +22,14 @@ pub struct Policy {
     pub max_pause: Duration,
     /// Whether a node that is at fault is kept out.
     pub excludes_nodes: bool,
+    /// The settle time of a run's first round, if that has its own.
+    pub first_settle: Option<Duration>,
     /// When a round may end to take in more nodes.
     pub growth: Growth,
     /// How long a node's health check may take, if the nodes have one. Each then begins with it.
     pub health_timeout: Option<Duration>,
+    /// Whether the nodes have a command to tell of events. Any of them may be the one to run it.
+    pub reports_events: bool,
 }
 
 /// When a round may end to take in more nodes.
@@ -54,7 +58,7 @@ impl Policy {
     }
 
     /// Each setting as a user would give it.
-    pub(super) fn flags(&self) -> [String; 9] {
+    pub(super) fn flags(&self) -> [String; 11] {
         let flag = |name: &str, value: Option<String>| {
             format!("--{name} {}", value.as_deref().unwrap_or("unset"))
         };
@@ -70,6 +74,13 @@ impl Policy {
             flag("max-pause", Some(time(self.max_pause))),
             switch("no-exclusion", !self.excludes_nodes),
             flag("grow-after", self.grow_after().map(|text| format!("'{text}'"))),
+            flag(
+                "settle",
+                self.first_settle
+                    .map(|first| format!("unset, so {first:?} at first"))
+                    .or(Some("given".into())),
+            ),
+            switch("on-event", self.reports_events),
             switch("no-growth", self.growth == Growth::Never),
             flag("health-check", self.health_timeout.map(|t| format!("with a timeout of {t:?}"))),
         ]

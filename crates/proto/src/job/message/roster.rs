@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use musterpoint_util::Printable;
 use serde::{Deserialize, Serialize};
 
 use super::{NodeCount, Unfit};
@@ -24,24 +25,40 @@ pub struct Roster {
     pub(crate) cut_off: Vec<Process>,
     /// A few nodes that have come and are not counted.
     pub(crate) unfit: Vec<(Process, Unfit)>,
+    /// A few other jobs that wait for nodes there, which may be this one under a mistaken name.
+    pub(crate) other_jobs: Vec<String>,
     pub(crate) stage: Stage,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Stage {
     Gathering,
-    Running { number: u64, size: usize },
-    OutOfTouch { number: u64 },
-    Stopping { number: u64 },
-    InDoubt { number: u64 },
-    Pausing { number: u64 },
+    Running {
+        number: u64,
+        size: usize,
+    },
+    OutOfTouch {
+        number: u64,
+    },
+    Stopping {
+        number: u64,
+    },
+    InDoubt {
+        number: u64,
+    },
+    Pausing {
+        number: u64,
+    },
+    /// The nodes have given up.
+    Abandoned,
 }
 
 impl fmt::Display for Roster {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { nodes, present, named, missing, not_back, cut_off, unfit, stage } = self;
+        let Self { nodes, present, named, missing, not_back, cut_off, unfit, other_jobs, stage } =
+            self;
         match stage {
-            Stage::Gathering => {}
+            Stage::Gathering | Stage::Abandoned => {}
             Stage::Running { number, size } => {
                 return write!(
                     f,
@@ -67,11 +84,12 @@ impl fmt::Display for Roster {
                 write!(f, "pausing, since round {number} has failed soon after its start too; ")?
             }
         }
-        write!(
-            f,
-            "{present} of {nodes} nodes {} come",
-            if *present == 1 { "has" } else { "have" }
-        )?;
+        let verb = match (stage, present) {
+            (Stage::Abandoned, _) => "came",
+            (_, 1) => "has come",
+            _ => "have come",
+        };
+        write!(f, "{present} of {nodes} nodes {verb}")?;
         let name = |rank: Option<usize>, process| match rank {
             Some(rank) => format!("{rank} ({process})"),
             None => format!("({process})"),
@@ -93,6 +111,8 @@ impl fmt::Display for Roster {
             "; cannot reach node 0: ",
             cut_off.iter().map(|process| name(None, process)),
         )?;
+        let other_jobs = other_jobs.iter().map(|job| format!("\"{}\"", Printable(job.as_bytes())));
+        write_list(f, "; nodes also wait there under another job's name: ", other_jobs)?;
         unfit
             .iter()
             .try_for_each(|(process, why)| write!(f, "; ({process}) stays out, since {why}"))

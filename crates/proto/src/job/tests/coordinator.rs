@@ -80,7 +80,7 @@ impl Script {
 
     fn host(&mut self, peer: Peer) {
         let (address, run) = (String::new(), self.round.id.run + 1);
-        self.call(peer, JobCall::Hosting { address, is_loopback: false, run });
+        self.call(peer, JobCall::Hosting { address, free_port: 0, is_loopback: false, run });
     }
 
     /// The ending that the status shows for the last round.
@@ -328,7 +328,10 @@ fn a_store_on_loopback_is_asked_for_again_once_a_node_is_on_another_host() {
     script.arrive(0);
     script.template.coordinator = [10, 0, 0, 1].into();
     script.arrive(1);
-    script.call(0, JobCall::Hosting { address: String::new(), is_loopback: true, run: 1 });
+    script.call(
+        0,
+        JobCall::Hosting { address: String::new(), free_port: 0, is_loopback: true, run: 1 },
+    );
     let coordinator = Some(script.template.coordinator);
     assert_eq!(script.notices().last(), Some(&(0, JobNotice::Lead { coordinator })));
 }

@@ -13,7 +13,7 @@ fn a_node_numbers_its_connections_and_offers_each_run_id_once() {
     let now = Instant::now();
     let (mut node, _) = node("job", now);
     node.connected([127, 0, 0, 1].into(), now);
-    (0..2).for_each(|_| node.hosting(String::new(), true));
+    (0..2).for_each(|_| node.hosting(String::new(), 0, true));
     let [
         JobCall::Announce(second),
         JobCall::Hosting { run, .. },
@@ -33,8 +33,12 @@ fn a_node_reports_each_new_roster_and_gives_up_with_the_last() {
     let mut ask = |node: &mut Node, now| {
         coordinator.handle_input(0, super::node("watched", start).1, |_| true, start).unwrap();
         node.handle_timeout(now);
-        assert_eq!(calls(node), [JobCall::AskRoster]);
-        coordinator.handle_input(0, JobCall::AskRoster, |_| true, now).unwrap();
+        let call = calls(node).pop().unwrap();
+        assert_eq!(
+            call,
+            if now < start + 10 * SILENCE { JobCall::AskRoster } else { JobCall::GiveUp }
+        );
+        coordinator.handle_input(0, call, |_| true, now).unwrap();
         let (_, roster) = std::iter::from_fn(|| coordinator.poll_output()).last().unwrap();
         node.handle_input(decode(&roster).unwrap(), now).unwrap();
         node.poll_output()

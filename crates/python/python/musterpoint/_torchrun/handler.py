@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import argparse
+import contextlib
+import io
 import logging
+import os
 import socket
 import sys
 
 from torch.distributed.elastic import rendezvous
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
-from .. import Error, Round, Timeout, _native
+from .. import Error, JobStopped, Round, Timeout, _native
 from .attempt import POLL_SECONDS, Attempt
 
 log = logging.getLogger("musterpoint")
 
 DEFAULT_PORT = 29400
-# torchrun gives workers 30 s to stop.
-GRACE_SECONDS = 40
+# torchrun's default for the time that workers get to stop, and what killing them may add.
+SHUTDOWN_SECONDS, KILL_SECONDS = 30, 10
 TIMES = {"join_timeout": 600.0, "last_call_timeout": 3.0, "keep_alive_interval": 5.0, "keep_alive_max_attempt": 2.0}
 # torchrun adds the first itself, and the others bound steps that take no time here.
 UNUSED = {"timeout", "read_timeout", "close_timeout", "heartbeat_timeout"}
@@ -34,24 +38,34 @@ def read_numbers(parameters: rendezvous.RendezvousParameters) -> dict[str, float
     return numbers
 
 
-def script_of_unnamed(run_id: str) -> list[str]:
-    """The script and its arguments, if torchrun's command line has left the job without a name."""
-    if run_id.strip() not in ("none", ""):
-        return []
+def command_line() -> argparse.Namespace:
+    """torchrun's own, or an empty one if some other program has started the agent."""
     from torch.distributed.run import get_args_parser
 
     try:
-        arguments = get_args_parser().parse_known_args()[0]
+        with contextlib.redirect_stderr(io.StringIO()):
+            arguments: argparse.Namespace = get_args_parser().parse_known_args()[0]
     except SystemExit:
-        # Some other program has started the agent.
-        return sys.argv
-    return [arguments.training_script, *arguments.training_script_args]
+        return argparse.Namespace()
+    return arguments
+
+
+def script_of_unnamed(run_id: str, arguments: argparse.Namespace) -> list[str]:
+    """The script and its arguments, if torchrun's command line has left the job without a name."""
+    if run_id.strip() not in ("none", ""):
+        return []
+    return [arguments.training_script, *arguments.training_script_args] if vars(arguments) else sys.argv
+
+
+def grace_of(arguments: argparse.Namespace) -> float:
+    stated = getattr(arguments, "shutdown_timeout", None) or os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    return float(stated or SHUTDOWN_SECONDS) + KILL_SECONDS
 
 
 class Handler(rendezvous.RendezvousHandler):  # type: ignore[misc]
     def __init__(self, parameters: rendezvous.RendezvousParameters) -> None:
         numbers, is_host = read_numbers(parameters), parameters.get_as_bool("is_host")
-        store = parameters.endpoint or ""
+        store, arguments = parameters.endpoint or "", command_line()
         if "://" not in store and "," not in store:
             store = "({}, {})".format(*parse_rendezvous_endpoint(store, DEFAULT_PORT))
         settings = {
@@ -60,12 +74,12 @@ class Handler(rendezvous.RendezvousHandler):  # type: ignore[misc]
             "settle": numbers["last_call_timeout"],
             "timeout": numbers["join_timeout"],
             "silence": numbers["keep_alive_interval"] * numbers["keep_alive_max_attempt"],
-            "grace": GRACE_SECONDS,
+            "grace": grace_of(arguments),
             "host": is_host is not False,
             "insists": is_host is True,
             "allow": [],
             "advertise": parameters.local_addr,
-            "unnamed": script_of_unnamed(parameters.run_id),
+            "unnamed": script_of_unnamed(parameters.run_id, arguments),
         }
         self._is_named = not settings["unnamed"]
         self._run_id: str = parameters.run_id
@@ -91,6 +105,8 @@ class Handler(rendezvous.RendezvousHandler):  # type: ignore[misc]
             self._attempt = attempt = Attempt(self._next_round(), self._timeout)
         except Timeout as error:
             raise rendezvous.RendezvousTimeoutError(str(error)) from None
+        except JobStopped as error:
+            raise rendezvous.RendezvousClosedError(str(error)) from None
         except Error as error:
             raise rendezvous.RendezvousError(str(error)) from None
         workers_store = rendezvous.RendezvousStoreInfo(*attempt.round._round.store)
@@ -130,6 +146,8 @@ class Handler(rendezvous.RendezvousHandler):  # type: ignore[misc]
         self._is_closed = True
         if self._attempt and not self._attempt.has_succeeded:
             self._attempt.close_job(f"the node on {socket.gethostname()} has failed, with no restart left")
+            # The members would hear that without a coordinator too, but only it can tell the spares.
+            self._job.stop(f"the node on {socket.gethostname()}, which has failed with no restart left").wait()
 
     def shutdown(self) -> bool:
         self.set_closed()

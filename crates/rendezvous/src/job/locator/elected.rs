@@ -120,9 +120,10 @@ impl Elected {
         self.candidacy.take_if(|_| view.leader.as_ref().is_some_and(|leader| !leader.is_own));
     }
 
-    fn take_failure(&mut self, failure: Failure) -> Result<(), Cause> {
+    fn take_failure(&mut self, failure: Failure, node: &Node) -> Result<(), Cause> {
         // Later, it may only be a token that has expired.
-        if failure.is_denied && !self.has_answered {
+        if (failure.is_denied && !self.has_answered) || (failure.is_forbidden && node.is_newcomer())
+        {
             return Err(Cause::Etcd(failure.text));
         }
         if self.failure.is_none() && !failure.is_denied {
@@ -160,7 +161,7 @@ impl Locator for Elected {
             self.candidacy = candidacy;
             match answer {
                 Ok(view) => self.take_view(&view, node),
-                Err(failure) => self.take_failure(failure)?,
+                Err(failure) => self.take_failure(failure, node)?,
             }
         } else {
             ready!(self.timer.poll_at(cx, self.election.next_timeout(node)));

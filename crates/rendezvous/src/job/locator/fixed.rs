@@ -58,7 +58,8 @@ impl Locator for Fixed {
         // A place that falls free once the job runs is left to whoever restarts the coordinator.
         // A private job may have had that of another such job, which nobody restarts.
         let is_stranded = self.job.is_private && node.deadline().is_some();
-        let may_host = hosted.get().is_none() && (node.is_newcomer() || is_stranded);
+        let may_host =
+            hosted.get().is_none() && (node.is_newcomer() || is_stranded) && node.may_take_over();
         let choice = self.job.hosting.filter(|_| may_host).unwrap_or(Hosting::Never);
         let dial = async move {
             let admit = |connection| hosted.get().into_iter().for_each(|h| h.admit(connection));

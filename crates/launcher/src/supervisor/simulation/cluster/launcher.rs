@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use musterpoint_proto::job::NodeAction;
 use musterpoint_proto::job::message::Outcome;
@@ -11,7 +11,7 @@ use musterpoint_proto::server::{Config, Store};
 use nix::sys::signal::Signal::{self, SIGKILL, SIGTERM};
 
 use super::rounds::Upward;
-use super::{Cluster, Flaw, GRACE, State, TICK, trace};
+use super::{Cluster, Flaw, GRACE, State, TICK, process, trace};
 use crate::diagnosis::evidence::{Exit, ExitReport};
 use crate::diagnosis::symptom::Symptom;
 use crate::supervisor::WorkerEnd;
@@ -253,6 +253,7 @@ impl Cluster {
         let end = match &action {
             None | Some(NodeAction::Over(Outcome::Succeeded)) => JobEnd::Succeeded,
             Some(NodeAction::Over(Outcome::Failed(ending))) => JobEnd::Failed(ending.clone()),
+            Some(NodeAction::Over(Outcome::Stopped(by))) => JobEnd::Stopped(by.clone()),
             Some(other) => {
                 JobEnd::Error(Fault::Error(Arc::new(std::io::Error::other(format!("{other:?}")))))
             }
@@ -359,6 +360,14 @@ impl Cluster {
                 if replaces || !self.saved.contains_key(&key) {
                     self.saved.insert(key, verdict.summary());
                 }
+            }
+            Action::Publish(event, round) => {
+                self.published.push(event.to_json(
+                    "job",
+                    round.as_deref(),
+                    &process(id),
+                    UNIX_EPOCH,
+                ));
             }
             Action::WriteErrorFile(_) => {}
             Action::FlushOutput => launcher.is_flushing = true,

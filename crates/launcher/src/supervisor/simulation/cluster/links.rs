@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use musterpoint_proto::job::Coordinator;
-use musterpoint_proto::job::message::{JobCall, JobNotice};
+use musterpoint_proto::job::message::{Answer, JobCall, JobNotice};
 use musterpoint_proto::wire::decode;
 
 use super::{Cluster, Host, Leak, SILENCE, trace, ways};
@@ -117,6 +117,12 @@ impl Cluster {
                 if !self.assigned.contains(&round.id) {
                     self.assigned.push(round.id);
                 }
+            }
+            if let Ok(JobNotice::Answer(answer)) = decode(&event) {
+                if !matches!(answer, Answer::Taken(_)) {
+                    coordinator.close(peer, false, now);
+                }
+                self.answers.push(answer);
             }
             links.entry(peer).and_modify(|link| link.events.push_back(event));
         }

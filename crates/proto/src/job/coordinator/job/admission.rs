@@ -33,6 +33,7 @@ impl Job {
 
         if self.nodes.len() == 0 {
             self.rules = (&*announcement).into();
+            (self.drains, self.abandoned, self.is_timeout_reported) = Default::default();
         }
         match self.conflict(&announcement) {
             _ if self.nodes.len() >= MAX_NODES => {
@@ -57,6 +58,9 @@ impl Job {
         now: Instant,
     ) {
         self.withdraw_contender(peer);
+        if self.nodes.get(peer).is_some() {
+            self.note_attendance();
+        }
         let Some(node) = self.remove(peer) else { return };
         if let (Role::Member | Role::Survivor, Some(rank), Some(last)) =
             (node.role, node.last_rank, &mut self.last)
@@ -108,10 +112,11 @@ impl Job {
                 if let (0, Phase::Running { is_asked_to_grow, .. }) = (rank, &mut last.phase) {
                     *is_asked_to_grow = false;
                 }
+                self.repeat_request(peer, outbox);
                 Role::Member
             }
             (Standing::Member(round, _), None) => {
-                outbox.send(peer, &JobNotice::Displaced(round.id));
+                outbox.send(peer, &JobNotice::End(round.id, Ending::Displaced));
                 Role::Straggler
             }
             (Standing::Back(round, rank, ending), Some(last)) => {
@@ -151,6 +156,7 @@ impl Job {
             peer,
             id,
             connection: announcement.connection,
+            is_drained: self.drains.hosts.contains_key(&process.host),
             process,
             stated_rank: rank,
             coordinator,
@@ -161,6 +167,7 @@ impl Job {
             unfit: None,
             is_excluded: false,
         });
+        self.exchange_drains(peer, announcement.drains, outbox);
         self.take_report(peer, report, outbox, now);
     }
 

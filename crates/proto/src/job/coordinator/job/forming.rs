@@ -13,6 +13,7 @@ const HISTORY_KEEPERS: usize = 8;
 #[derive(Debug)]
 pub(super) struct Offer {
     pub(super) address: String,
+    pub(super) free_port: u16,
     pub(super) is_loopback: bool,
     pub(super) run: u64,
 }
@@ -39,7 +40,7 @@ impl Job {
         let coordinator =
             self.nodes.iter().map(|node| node.coordinator).find(|ip| !ip.is_loopback());
         let (lead, size) = (members[0], members.len());
-        let Offer { address, is_loopback, run } = match self.offer.take() {
+        let Offer { address, free_port, is_loopback, run } = match self.offer.take() {
             Some((host, Some(offer)))
                 if host == lead.peer && !(offer.is_loopback && coordinator.is_some()) =>
             {
@@ -69,6 +70,7 @@ impl Job {
             max_restarts,
             silence,
             address,
+            free_port,
             is_loopback,
             faults,
         };

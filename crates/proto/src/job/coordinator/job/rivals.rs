@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::{History, Job, LastRound, Outbox, Peer, Role};
-use crate::job::message::{JobNotice, Outcome, RoundInfo, Standing};
+use crate::job::message::{Ending, JobNotice, Outcome, RoundInfo, Standing};
 
 impl Job {
     /// Acts on a round that `peer` knows of. Gives `false` if its run has to stop.
@@ -65,7 +65,10 @@ impl Job {
                 return;
             }
             let members = self.nodes.iter().filter(|node| node.role == Role::Member);
-            outbox.send_all(members.map(|node| node.peer), &JobNotice::Displaced(known.id));
+            outbox.send_all(
+                members.map(|node| node.peer),
+                &JobNotice::End(known.id, Ending::Displaced),
+            );
         }
         let (extension, is_in_etcd) = (self.extension(round.silence), self.rules.needs_commit);
         self.begin_round(LastRound::adopted(round.clone(), extension, is_in_etcd, now), now);

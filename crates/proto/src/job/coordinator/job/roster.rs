@@ -1,10 +1,11 @@
 //! Says who has come to a job, and who has not.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rangemap::RangeSet;
 
-use super::{Job, NodeEntry, Outbox, Peer, Role};
+use super::{Fitness, Job, NodeEntry, Outbox, Peer, Role};
 use crate::job::coordinator::round::{LastRound, NAMES_KEPT, Phase};
 use crate::job::message::{JobNotice, Roster, Stage};
 use crate::ranks::Ranks;
@@ -15,14 +16,33 @@ const SHARED_FROM: usize = 64;
 const SHARED_FOR: Duration = Duration::from_millis(200);
 
 impl Job {
-    pub(super) fn send_roster(&mut self, peer: Peer, outbox: &mut Outbox, now: Instant) {
+    pub(super) fn send_roster(
+        &mut self,
+        peer: Peer,
+        others: &[Arc<str>],
+        outbox: &mut Outbox,
+        now: Instant,
+    ) {
         self.roster.take_if(|(_, until)| now >= *until || self.nodes.len() < SHARED_FROM);
         let (roster, until) = match self.roster.take() {
             Some(shared) => shared,
-            None => (encode(&JobNotice::Roster(self.make_roster())).into(), now + SHARED_FOR),
+            None => {
+                let others = others.iter().filter(|_| self.lacks_nodes()).map(ToString::to_string);
+                let roster = Roster { other_jobs: others.collect(), ..self.make_roster() };
+                (encode(&JobNotice::Roster(roster)).into(), now + SHARED_FOR)
+            }
         };
         outbox.0.push_back((peer, roster.clone()));
         self.roster = Some((roster, until));
+    }
+
+    /// A node is going. If no round can form, this may be all that is ever known of the attempt.
+    pub(super) fn note_attendance(&mut self) {
+        let ready = self.nodes.waiting_count(Fitness::Fit);
+        let is_fuller = self.abandoned.as_ref().is_none_or(|roster| ready > roster.present);
+        if self.is_gathering() && is_fuller {
+            self.abandoned = Some(Roster { stage: Stage::Abandoned, ..self.make_roster() });
+        }
     }
 
     pub(super) fn make_roster(&self) -> Roster {
@@ -59,6 +79,7 @@ impl Job {
             not_back: gone.chain(stopping).take(NAMES_KEPT).collect(),
             cut_off: cut_off.take(NAMES_KEPT).map(|node| node.process.clone()).collect(),
             unfit: unfit.take(NAMES_KEPT).collect(),
+            other_jobs: Vec::new(),
             stage: self.stage(),
         }
     }
