@@ -75,7 +75,8 @@ class Result:
     # When rank 0 first completed each step.
     reached: dict[int, float] = field(default_factory=dict)
     steps_done: int = 0
-    weights: set[str] = field(default_factory=set)
+    # Each rank's, as a hash.
+    weights: dict[str, str] = field(default_factory=dict)
 
     def seconds(self, first: int, last: int) -> float | None:
         return self.reached[last] - self.reached[first] if last in self.reached else None
@@ -105,7 +106,7 @@ class Job:
             self.start(host)
         eventually(self.has_started)
         faults, reached = list(self.schedule.faults.items()), self.result.reached
-        while not self.result.weights:
+        while len(self.result.weights) < 3:
             self.read_events()
             if faults and faults[0][1][0] in reached:
                 name, (_, choice) = faults.pop(0)
@@ -129,7 +130,7 @@ class Job:
         for line in self.events:
             at, host, rank, event, value = line.split()
             if event == "weights":
-                self.result.weights.add(value)
+                self.result.weights[rank] = value
             if event == "step":
                 self.members[int(rank)] = host
                 if rank == "0":

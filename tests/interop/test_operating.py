@@ -53,7 +53,7 @@ def test_from_a_config_file_to_a_stopped_job(cluster, chat):
         (cluster.folder / name).write_text(text)
         (cluster.folder / name).chmod(0o755)
     line = (
-        "PATH=$PATH:$PWD no_proxy='*' WEBHOOK_URL=http://10.99.0.254:8000 exec musterpoint run --config job.toml -n 2"
+        "PATH=$PWD:$PATH no_proxy='*' WEBHOOK_URL=http://10.99.0.254:8000 exec musterpoint run --config job.toml -n 2"
     )
     nodes = {host: cluster.start(host, line) for host in cluster.hosts}
     line_with(nodes["node-b"], "round 0")
@@ -71,5 +71,5 @@ def test_from_a_config_file_to_a_stopped_job(cluster, chat):
     log = cluster.folder / "scontrol.log"
     assert eventually(lambda: log.exists() and log.read_text()).startswith("update|NodeName=node-c|State=DRAIN|")
     assert finish(cluster.start("node-b", "musterpoint stop --store leader:29400")) == 'job "training": stopped\n'
-    assert chat().endswith("stopped by root@node-b")
+    assert chat() == 'job "training": stopped by root@node-b'
     assert all("stopped by root@node-b" in finish(node, 1) for node in nodes.values())

@@ -169,13 +169,14 @@ def test_c10d_ranks_follow_the_hosts_and_the_first_round_waits_for_a_late_one(cl
     assert places == ["node-a is 0 of 3", "node-b is 1 of 3", "node-c is 2 of 3"]
 
 
-def test_workers_get_an_address_that_works_though_the_masters_name_has_another_there(cluster):
+@both
+def test_workers_get_an_address_that_works_though_the_masters_name_has_another_there(cluster, launcher):
     cluster.hosts["node-a"].run("ip address add 10.77.0.1/32 dev lo")
     names = cluster.folder / "node-a"
     names.write_text(names.read_text().replace(cluster.hosts["node-a"].ipv4, "10.77.0.1"))
-    line = f"musterpoint torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node-a --timeout 20s {SHOW_PLACE}"
-    for output in finish_all([cluster.start(host, line) for host in ("node-a", "node-b")]):
-        assert f" at {cluster.hosts['node-a'].ipv4}:" in output
+    worker = "--no-python bash -c ': >/dev/tcp/$MASTER_ADDR/$MASTER_PORT && echo connected'"
+    line = f"{launcher} --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node-a --rdzv-conf join_timeout=30 {worker}"
+    assert finish_all([cluster.start(host, line) for host in ("node-a", "node-b")]) == ["connected\n"] * 2
 
 
 @pytest.mark.parametrize(
@@ -194,19 +195,30 @@ def test_what_a_worker_leaves_running_finishes(launcher, tmp_path):
     assert (tmp_path / "uploaded").exists()
 
 
-def test_a_hang_up_is_ignored_under_nohup():
-    with running("nohup", "musterpoint", "torchrun", "--no-python", "sh", "-c", "echo up; read line; echo on") as job:
+@both
+def test_a_hang_up_under_nohup_ends_only_torchruns_job(launcher):
+    with running("nohup", *launcher.split(), "--no-python", "sh", "-c", "echo up; read line; echo on") as job:
         line_with(job, "up")
         job.send_signal(signal.SIGHUP)
-        assert job.communicate("\n")[0] == "on\n" and job.returncode == 0
+        if launcher == "torchrun":
+            assert job.wait(30) == 1
+        else:
+            assert job.communicate("\n")[0] == "on\n" and job.returncode == 0
 
 
-def test_python3_will_do_and_pytorch_counts_any_kind_of_device(tmp_path):
+@both
+def test_no_python_need_be_on_the_path_but_python3(launcher, tmp_path):
     (tmp_path / "python3").symlink_to(os.path.realpath(sys.executable))
+    (tmp_path / "job.py").write_text("print('ran')")
+    program, *words = launcher.split()
+    assert run(shutil.which(program), *words, tmp_path / "job.py", PATH=tmp_path) == "ran\n"
+
+
+def test_pytorch_counts_any_kind_of_device(tmp_path):
     (tmp_path / "torch.py").write_text("class npu:\n    is_available = lambda: True\n    device_count = lambda: 3")
     (tmp_path / "job.py").write_text("import os; os.write(1, os.environ['WORLD_SIZE'].encode())")
-    line = [shutil.which("musterpoint"), "torchrun", "--nproc-per-node", "npu", tmp_path / "job.py"]
-    assert run(*line, PATH=tmp_path, PYTHONPATH=tmp_path) == "333"
+    line = ["musterpoint", "torchrun", "--nproc-per-node", "npu", tmp_path / "job.py"]
+    assert run(*line, PYTHONPATH=tmp_path) == "333"
 
 
 def test_every_flag_of_run_works(port):

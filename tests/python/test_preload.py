@@ -55,7 +55,7 @@ def test_the_command_must_be_python_and_the_names_modules():
 def test_the_launcher_says_what_is_not_imported_ahead(start, modules, python, first, library, note):
     Path("site-packages/library.py").write_text(library)
     launcher = launch(start, f"-n 1 --restarts 1 --preload {modules}", first + WAITING, python)
-    assert note in next(line for line in launcher.stderr if line.startswith("musterpoint: --preload: "))
+    assert note in next(line for line in launcher.stderr if " musterpoint: --preload: " in line)
 
 
 def test_the_job_outlives_a_standby_and_nothing_outlives_the_launcher(start):

@@ -67,7 +67,7 @@ fn a_stop_holds_if_a_failure_comes_first_or_no_round_has_formed_and_may_be_repea
         assert_eq!(case.order(Order::Stop), "stopped");
         assert_eq!((case.exit_code(0), case.status().state), (1, JobState::Stopped));
         assert_eq!(case.order(Order::Stop), "had ended already: stopped by ada@desk");
-        assert_eq!(case.order(Order::Restart(None)), "it has ended: stopped by ada@desk");
+        assert_eq!(case.order(Order::Restart(None)), "the job has ended: stopped by ada@desk");
     }
 }
 

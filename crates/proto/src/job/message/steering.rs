@@ -79,15 +79,17 @@ pub enum Objection {
     NoSuchJob(Names),
     #[error("name the job; {}", .0.described("job"))]
     WhichJob(Names),
-    #[error("it has no such host; {}", .0.described("host"))]
+    #[error("there is no such host; {}", .0.described("host"))]
     NoSuchHost(Names),
     #[error("that may be any of several hosts; {}", .0.described("host"))]
     WhichHost(Names),
-    #[error("that would leave {left} of the {min} nodes that it needs, so it would wait for more")]
+    #[error(
+        "that would leave {left} of the {min} nodes that the job needs, so it would wait for more"
+    )]
     BelowMinimum { left: usize, min: usize },
-    #[error("it has ended{}", .0.as_ref().map_or(String::new(), |outcome| format!(": {outcome}")))]
+    #[error("the job has ended{}", .0.as_ref().map_or(String::new(), |outcome| format!(": {outcome}")))]
     Ended(Option<Outcome>),
-    #[error("it has too many drained hosts, or orders that are under way")]
+    #[error("there are too many drained hosts, or orders under way")]
     TooMany,
 }
 
