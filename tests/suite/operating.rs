@@ -1,4 +1,5 @@
-//! Steering a job, its events, and its config file. Hosts with names of their own are in `tests/faults`.
+//! Steering a job, its events, and its config file.
+//! Hosts with names of their own are in `tests/faults`.
 
 use std::path::Path;
 

@@ -1,5 +1,5 @@
-//! Runs a user's shell command beside the job, such as its health check or that of `--on-event`. No round's stop or lease
-//! covers it, and it does not outlive the launcher.
+//! Runs a user's shell command beside the job, such as its health check or that of `--on-event`.
+//! No round's stop or lease covers it, and it does not outlive the launcher.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;

@@ -2,6 +2,8 @@
 
 mod etcd;
 mod membership;
+mod notices;
+mod outcome;
 mod round;
 
 use std::collections::VecDeque;
@@ -16,11 +18,10 @@ use self::round::Extension;
 use super::Lease;
 use super::history::History;
 use super::message::{
-    Announcement, Conflict, Drains, Ending, Exclusion, Introduction, JobCall, JobNotice, MAX_NODES,
-    NodeReport, Operator, Outcome, PastRound, Reach, Record, Roster, RoundId, RoundInfo, Stage,
-    Standing, Success, Terms, Unfit,
+    Announcement, Conflict, Drains, Ending, Exclusion, Introduction, JobCall, NodeReport, Operator,
+    Outcome, Reach, Record, Roster, RoundId, RoundInfo, Standing, Success, Terms, Unfit,
 };
-use crate::wire::{GRACE, Process, ProtocolViolation};
+use crate::wire::{GRACE, Process};
 
 /// The first request for a roster waits this long, so that a round which forms at once is not reported on.
 const ROSTER_INTERVAL: Duration = Duration::from_secs(1);
@@ -43,7 +44,8 @@ pub struct Settings {
 /// What a [`Node`] needs of its driver. Each of the last three ends it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum NodeAction {
-    /// Open a fresh store, and call [`Node::hosting`]. See [`JobNotice::Lead`] for the address.
+    /// Open a fresh store, and call [`Node::hosting`]. See [`JobNotice::Lead`](super::message::JobNotice::Lead)
+    /// for the address.
     Host(Option<IpAddr>),
     /// Join this round with this rank. Call [`Node::formed`] or [`Node::not_joined`].
     Join(RoundInfo, usize),
@@ -200,11 +202,6 @@ impl Node {
         }
     }
 
-    /// Whether it has seen its round end so that no other can follow.
-    pub fn is_decided(&self) -> bool {
-        self.outcome().is_some()
-    }
-
     /// When it gives up, if it is waiting for a round and is not a spare.
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
@@ -242,120 +239,6 @@ impl Node {
             self.begin_waiting(now);
             self.end_if_decided(now);
         }
-    }
-
-    /// Takes an event from the coordinator.
-    pub fn handle_input(
-        &mut self,
-        event: JobNotice,
-        now: Instant,
-    ) -> Result<(), ProtocolViolation> {
-        match event {
-            JobNotice::Ping => self.send(JobCall::Pong),
-            JobNotice::Over(outcome) => {
-                if let (Outcome::Failed(ending), true) = (&outcome, self.is_decided()) {
-                    self.events.push_back(NodeAction::Settled(ending.clone()));
-                }
-                self.is_reporter.get_or_insert(false);
-                self.conclude(outcome);
-            }
-            JobNotice::InNode => self.is_coordinator_in_node = true,
-            JobNotice::Report => self.is_reporter = Some(true),
-            JobNotice::Drains(drains) if drains.is_valid() => self.take_drains(drains),
-            JobNotice::Grow(id) => self.grow(id, now),
-            JobNotice::End(id, ending)
-                if ending.is_valid() && (ending.is_ordered() || ending == Ending::Displaced) =>
-            {
-                self.ask_to_end(id, ending);
-            }
-            JobNotice::Drains(_) | JobNotice::End(..) | JobNotice::Answer(_) => {
-                return Err(ProtocolViolation::JobMessage);
-            }
-            JobNotice::Extended(time) => self.take_extension(time, now),
-            JobNotice::Settled(id, ending) => {
-                if matches!(&self.standing, Standing::Back(round, ..) if round.id == id) {
-                    self.events.push_back(NodeAction::Settled(ending));
-                }
-            }
-            JobNotice::Commit(record) => self.events.push_back(NodeAction::Commit(record)),
-            JobNotice::History(rounds) if !PastRound::are_valid(&rounds) => {
-                return Err(ProtocolViolation::JobMessage);
-            }
-            JobNotice::History(rounds) => self.history = Some(History::new(rounds, now)),
-            JobNotice::Roster(roster) if !roster.missing.is_ordered_below(MAX_NODES) => {
-                return Err(ProtocolViolation::JobMessage);
-            }
-            // A round needs no coordinator, so a refusal waits until this node announces itself again.
-            _ if self.is_member() => {}
-            JobNotice::Refused(conflict) => self.finish(NodeAction::Refused(conflict)),
-            JobNotice::Excluded(exclusion) => self.note_exclusion(exclusion),
-            JobNotice::Pause(time) => {
-                let resumed = after(now, time.saturating_add(self.settings.timeout));
-                self.deadline.iter_mut().for_each(|deadline| *deadline = resumed.max(*deadline));
-                self.next_roster.iter_mut().for_each(|at| *at = after(*at, time));
-                self.events.push_back(NodeAction::Pause(time));
-            }
-            JobNotice::Lead { coordinator } => self.events.push_back(NodeAction::Host(coordinator)),
-            JobNotice::Assigned(round, rank) if rank >= round.size => {
-                return Err(ProtocolViolation::JobMessage);
-            }
-            // It has found the round in etcd first, and has said that it will not come.
-            JobNotice::Assigned(round, _) if self.standing.membership() == Some(&round) => {}
-            JobNotice::Assigned(round, rank) => {
-                (self.next_roster, self.next_probe, self.probing) = (None, None, None);
-                self.deadline.get_or_insert(after(now, self.settings.timeout));
-                self.stand(Standing::Member(round.clone(), rank));
-                self.note_exclusion(None);
-                let join = if self.introduction.is_some() {
-                    NodeAction::Confirm
-                } else {
-                    NodeAction::Join
-                };
-                self.events.push_back(join(round, rank));
-            }
-            JobNotice::Standby { round, is_in_touch, probe, is_hosted_by_round } => {
-                self.next_probe = probe.then(|| (round.clone(), now));
-                // An earlier coordinator may have lifted it while this node was away.
-                if round.faults.exclusion_of(self.settings.id).is_none() {
-                    self.note_exclusion(None);
-                }
-                // A newcomer does not belong to a run that it has never seen alive.
-                if is_in_touch || self.standing != Standing::New {
-                    self.stand(Standing::Spare(round));
-                }
-                if is_in_touch {
-                    self.sole_member = is_hosted_by_round.then_some(SoleMember::Connected);
-                }
-                match is_in_touch {
-                    true => (self.deadline, self.is_past_deadline) = (None, false),
-                    false => self.begin_waiting(now),
-                }
-            }
-            JobNotice::Gathering => {
-                (self.next_probe, self.probing, self.sole_member) = (None, None, None);
-                self.begin_waiting(now);
-            }
-            JobNotice::Roster(roster) if self.is_past_deadline => {
-                self.is_reporter.get_or_insert(false);
-                self.finish(NodeAction::TimedOut(Some(roster)));
-            }
-            JobNotice::Roster(roster) => {
-                self.schedule_roster(now);
-                let is_told = match roster.stage {
-                    Stage::Running { .. } => {
-                        self.exclusion.is_some()
-                            || self.unfit.is_some()
-                            || self.drained_by().is_some()
-                    }
-                    stage => matches!(stage, Stage::Pausing { .. }),
-                };
-                if self.roster.as_ref() != Some(&roster) && !is_told {
-                    self.events.push_back(NodeAction::Progress(roster.clone()));
-                }
-                self.roster = Some(roster);
-            }
-        }
-        Ok(())
     }
 
     /// The store for [`NodeAction::Host`] listens at `address`.
@@ -462,36 +345,6 @@ impl Node {
         }
     }
 
-    fn take_drains(&mut self, drains: Drains) {
-        let before = self.drained_by();
-        self.drains = drains;
-        if self.drained_by() != before {
-            self.events.push_back(NodeAction::Drained(self.drained_by()));
-        }
-    }
-
-    fn drained_by(&self) -> Option<Operator> {
-        self.drains.hosts.get(&self.settings.process.host).cloned()
-    }
-
-    /// With no word from a coordinator, the member that has reported the last round's end does.
-    fn reports_end(&self) -> bool {
-        let by_itself = || match (self.standing.round().zip(self.standing.rank()), self.ending()) {
-            (Some((round, rank)), ending) => {
-                rank == ending.map_or(0, |ending| ending.reporter(round.size))
-            }
-            (None, _) => self.is_newcomer(),
-        };
-        self.settings.terms.policy.reports_events && self.is_reporter.unwrap_or_else(by_itself)
-    }
-
-    fn note_exclusion(&mut self, exclusion: Option<Exclusion>) {
-        if self.exclusion != exclusion {
-            self.events.push_back(NodeAction::Excluded(exclusion.clone()));
-            self.exclusion = exclusion;
-        }
-    }
-
     /// Gives whether there was an ending to come back from.
     fn come_back(&mut self) -> bool {
         let (Standing::Member(round, rank), Some(ending)) = (&self.standing, self.ending.take())
@@ -515,28 +368,6 @@ impl Node {
         // A spare may wait for weeks, and one report of that is enough.
         let is_news = self.deadline.is_some() || self.roster.is_none();
         self.next_roster = (is_wanted && is_news).then(|| now + ROSTER_INTERVAL);
-    }
-
-    /// Ends with what this node has seen itself, if no round could follow that anyway.
-    fn end_if_decided(&mut self, now: Instant) {
-        if self.doubts_outcome() {
-            // Nothing is left to run here, so the wait is only for the coordinator's word.
-            let soon = after(now, self.settings.terms.silence);
-            self.deadline = Some(self.deadline.map_or(soon, |deadline| deadline.min(soon)));
-        } else if let Some(outcome) = self.outcome().filter(|_| !self.is_member()) {
-            self.conclude(outcome);
-        }
-    }
-
-    /// Whether other members may know of another outcome than the one that this node has seen.
-    fn doubts_outcome(&self) -> bool {
-        let Standing::Back(_, own, ending) = &self.standing else { return false };
-        let was_cut_off = ending.is_silence() && [Some(0), Some(*own)].contains(&ending.rank());
-        self.is_decided() && (was_cut_off || self.success() == Success::Possible)
-    }
-
-    fn outcome(&self) -> Option<Outcome> {
-        self.standing.round()?.outcome(self.ending()?)
     }
 
     fn announce(&mut self, now: Instant) {
@@ -586,25 +417,6 @@ impl Node {
         // One of a kind is enough, which bounds the queue for a coordinator that does not read.
         if self.coordinator.is_some() && !self.is_over && !self.calls.contains(&call) {
             self.calls.push_back(call);
-        }
-    }
-
-    pub(super) fn conclude(&mut self, outcome: Outcome) {
-        // A coordinator that has not heard of the success cannot take it back.
-        let outcome = match self.success() {
-            Success::Confirmed => Outcome::Succeeded,
-            Success::No | Success::Possible => outcome,
-        };
-        self.job_outcome.get_or_insert(outcome.clone());
-        self.finish(NodeAction::Over(outcome));
-    }
-
-    fn finish(&mut self, event: NodeAction) {
-        if !std::mem::replace(&mut self.is_over, true) {
-            // A refusal is no end of the job, and whoever has started this node is there to see it.
-            let is_reported = self.reports_end() && !matches!(event, NodeAction::Refused(_));
-            self.events.extend(is_reported.then_some(NodeAction::Report));
-            self.events.push_back(event);
         }
     }
 }

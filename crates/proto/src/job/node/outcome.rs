@@ -1,0 +1,67 @@
+//! When a node takes the job to be over, and whether it is the one to report that.
+
+use std::time::Instant;
+
+use musterpoint_util::after;
+
+use super::{Node, NodeAction};
+use crate::job::message::{Outcome, Standing, Success};
+
+impl Node {
+    /// Whether it has seen its round end so that no other can follow.
+    pub fn is_decided(&self) -> bool {
+        self.outcome().is_some()
+    }
+
+    /// Ends with what this node has seen itself, if no round could follow that anyway.
+    pub(super) fn end_if_decided(&mut self, now: Instant) {
+        if self.doubts_outcome() {
+            // Nothing is left to run here, so the wait is only for the coordinator's word.
+            let soon = after(now, self.settings.terms.silence);
+            self.deadline = Some(self.deadline.map_or(soon, |deadline| deadline.min(soon)));
+        } else if let Some(outcome) = self.outcome().filter(|_| !self.is_member()) {
+            self.conclude(outcome);
+        }
+    }
+
+    /// Whether other members may know of another outcome than the one that this node has seen.
+    pub(super) fn doubts_outcome(&self) -> bool {
+        let Standing::Back(_, own, ending) = &self.standing else { return false };
+        let was_cut_off = ending.is_silence() && [Some(0), Some(*own)].contains(&ending.rank());
+        self.is_decided() && (was_cut_off || self.success() == Success::Possible)
+    }
+
+    pub(in crate::job) fn conclude(&mut self, outcome: Outcome) {
+        // A coordinator that has not heard of the success cannot take it back.
+        let outcome = match self.success() {
+            Success::Confirmed => Outcome::Succeeded,
+            Success::No | Success::Possible => outcome,
+        };
+        self.job_outcome.get_or_insert(outcome.clone());
+        self.finish(NodeAction::Over(outcome));
+    }
+
+    pub(super) fn finish(&mut self, event: NodeAction) {
+        if !std::mem::replace(&mut self.is_over, true) {
+            // A refusal is no end of the job, and whoever has started this node is there to see it.
+            let is_reported = self.reports_end() && !matches!(event, NodeAction::Refused(_));
+            self.events.extend(is_reported.then_some(NodeAction::Report));
+            self.events.push_back(event);
+        }
+    }
+
+    fn outcome(&self) -> Option<Outcome> {
+        self.standing.round()?.outcome(self.ending()?)
+    }
+
+    /// With no word from a coordinator, the member that has reported the last round's end does.
+    fn reports_end(&self) -> bool {
+        let by_itself = || match (self.standing.round().zip(self.standing.rank()), self.ending()) {
+            (Some((round, rank)), ending) => {
+                rank == ending.map_or(0, |ending| ending.reporter(round.size))
+            }
+            (None, _) => self.is_newcomer(),
+        };
+        self.settings.terms.policy.reports_events && self.is_reporter.unwrap_or_else(by_itself)
+    }
+}
