@@ -47,14 +47,25 @@ need_conda() {
     echo "$*" >"$environment/.packages"
 }
 
-# need_debian_files NAME PACKAGE...: unpacks them into $cache/NAME, so that no service is started
+# [suite=SUITE] need_debian_files NAME PACKAGE...: unpacks them into $cache/NAME, so that no service is started
 need_debian_files() (
     files=$cache/$1
     shift
     [ "$(cat "$files/.packages" 2>/dev/null)" != "$*" ] || return 0
     rm -rf "$files" && mkdir -p "$files" && cd "$files"
-    apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$@"
+    apt=(apt-get -qq -o APT::Sandbox::User="$(id -un)")
+    if [ -n "${suite:-}" ]; then
+        # From this machine's own mirror, with lists of its own, so that the system's stay as they are.
+        mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sort -u | sed -n 1p)
+        mkdir -p apt/lists/partial
+        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >apt/sources.list
+        apt+=(-o Dir::Etc::SourceList="$files/apt/sources.list" -o Dir::Etc::SourceParts=-)
+        apt+=(-o Dir::State::Lists="$files/apt/lists" -o Dir::Cache="$files/apt")
+        "${apt[@]}" update
+    fi
+    "${apt[@]}" download "$@"
     for package in *.deb; do dpkg-deb --extract "$package" . && rm "$package"; done
+    rm -rf apt
     echo "$*" >.packages
 )
 
