@@ -144,7 +144,7 @@ def fill_and_delete(server):
         del names[::8]
         delete(client, names)
     delete(client, kept)
-    eventually(lambda: resident_mib(server) < server.idle_mib + 16)
+    eventually(lambda: resident_mib(server) < server.idle_mib + 8)
     return 1
 
 

@@ -143,5 +143,6 @@ async fn listen_and_serve(args: Args, inherited: Option<Descriptor>, security: S
     tokio::select! {
         error = store.failed() => Err(error.into()),
         Some(result) = metrics => Ok(result?),
+        never = crate::allocator::trim_as_data_is_freed(&store) => match never {},
     }
 }
