@@ -64,6 +64,9 @@ def main() -> None:
         print(f"step {step}")
     note("weights", hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in network.parameters())).hexdigest())
     dist.destroy_process_group()
+    sys.stdout.flush()
+    # DDP keeps Gloo's threads alive, and one that wants the GIL during Python's shutdown aborts the process.
+    os._exit(0)
 
 
 main()

@@ -37,3 +37,5 @@ for step in range(first, steps):
 digest = hashlib.sha256(b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters()))
 print(f"weights {digest.hexdigest()}", flush=True)
 dist.destroy_process_group()
+# DDP keeps Gloo's threads alive, and one that wants the GIL during Python's shutdown aborts the process.
+os._exit(0)

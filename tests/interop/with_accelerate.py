@@ -1,5 +1,7 @@
 """Trains with Hugging Face Accelerate, and prints what each rank has seen."""
 
+import os
+
 import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, TensorDataset
@@ -15,3 +17,5 @@ for (batch,) in batches:
     samples += len(batch)
 print(f"result: {samples} samples, size {accelerator.num_processes}, {layer.weight.tolist()}", flush=True)
 accelerator.end_training()
+# DDP keeps Gloo's threads alive, and one that wants the GIL during Python's shutdown aborts the process.
+os._exit(0)
