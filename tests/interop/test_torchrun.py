@@ -187,6 +187,16 @@ def test_one_node_runs_though_its_own_name_does_not_resolve_yet(cluster, flags):
     assert finish(cluster.start("node-a", f"musterpoint torchrun {flags} --no-python musterpoint kv add n")) == "1\n"
 
 
+def test_torchrun_runs_one_node_only_once_its_name_resolves(cluster):
+    names = cluster.folder / "node-a"
+    resolving = names.read_text()
+    names.write_text("127.0.0.1 localhost\n")
+    node = cluster.start("node-a", "torchrun --master-addr node-a --master-port 23456 --no-python echo ran 2>&1")
+    line_with(node, "cannot be retrieved")
+    names.write_text(resolving)
+    assert finish(node).endswith("ran\n")
+
+
 @both
 def test_what_a_worker_leaves_running_finishes(launcher, tmp_path):
     script = f"(sleep 4; touch {tmp_path}/uploaded) &"
@@ -214,11 +224,34 @@ def test_no_python_need_be_on_the_path_but_python3(launcher, tmp_path):
     assert run(shutil.which(program), *words, tmp_path / "job.py", PATH=tmp_path) == "ran\n"
 
 
-def test_pytorch_counts_any_kind_of_device(tmp_path):
-    (tmp_path / "torch.py").write_text("class npu:\n    is_available = lambda: True\n    device_count = lambda: 3")
-    (tmp_path / "job.py").write_text("import os; os.write(1, os.environ['WORLD_SIZE'].encode())")
-    line = ["musterpoint", "torchrun", "--nproc-per-node", "npu", tmp_path / "job.py"]
-    assert run(*line, PYTHONPATH=tmp_path) == "333"
+@both
+def test_pytorch_counts_a_plug_ins_kind_of_device(launcher, tmp_path):
+    # PyTorch loads it as it does torch_npu, by its entry point.
+    (tmp_path / "npu-1.dist-info").mkdir()
+    (tmp_path / "npu-1.dist-info/METADATA").write_text("Name: npu\nVersion: 1\n")
+    (tmp_path / "npu-1.dist-info/entry_points.txt").write_text("[torch.backends]\nnpu = npu:load\n")
+    (tmp_path / "npu.py").write_text("""
+import sys, torch
+is_available, device_count = lambda: True, lambda: 3
+def load():
+    torch.utils.rename_privateuse1_backend("npu")
+    torch._register_device_module("npu", sys.modules[__name__])
+""")
+    line = [*launcher.split(), "--nproc-per-node", "npu", "--no-python", "printenv", "WORLD_SIZE"]
+    assert run(*line, PYTHONPATH=tmp_path).split() == ["3"] * 3
+
+
+@both
+def test_only_ours_names_the_other_job_when_the_ids_differ(launcher, port):
+    flags = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port} --local-addr 127.0.0.1 --no-python"
+
+    def node(name, timeout):
+        return running(*f"{launcher} {flags} --rdzv-id {name} --rdzv-conf join_timeout={timeout} true".split())
+
+    with node("nightly", 60):
+        run("musterpoint", "probe", f"127.0.0.1:{port}", "--timeout", "60s")
+        with node("nighty", 1) as second:
+            assert ("nightly" in finish(second, 1)) == (launcher != "torchrun")
 
 
 def test_every_flag_of_run_works(port):

@@ -17,9 +17,30 @@ const MAX_LEN: u64 = 1 << 20;
 /// The flag's own id.
 const CONFIG: &str = "config";
 
-/// Gives `words` with the file's flags before those of `command`, which begin at `start`, and its
-/// program after them. `given` is what the words have by themselves.
+/// Gives `words`, a command line for `cli`, with what the file adds to them. The flag belongs to
+/// `subcommand`, or else to `cli` itself.
 pub(crate) fn merge(
+    words: Vec<OsString>,
+    mut cli: Command,
+    subcommand: Option<&str>,
+) -> Result<Vec<OsString>> {
+    if !words.iter().any(|word| word.as_encoded_bytes().starts_with(b"--config")) {
+        return Ok(words);
+    }
+    // The file may have the arguments that are required.
+    let given = cli.clone().ignore_errors(true).get_matches_from(&words);
+    cli.build();
+    let Some(name) = subcommand else { return insert(words, 0, &cli, &given) };
+    let at = words.iter().position(|word| word == name);
+    match (at, cli.find_subcommand(name), given.subcommand_matches(name)) {
+        (Some(at), Some(command), Some(given)) => insert(words, at + 1, command, given),
+        _ => Ok(words),
+    }
+}
+
+/// Puts the file's flags before those of `command`, which begin at `start`, and its program after
+/// them. `given` is what the words have by themselves.
+fn insert(
     mut words: Vec<OsString>,
     start: usize,
     command: &Command,
@@ -41,11 +62,6 @@ pub(crate) fn merge(
         }
     }
     Ok(words)
-}
-
-/// Whether it is worth looking for the flag among `words`.
-pub(crate) fn may_be_in(words: &[OsString]) -> bool {
-    words.iter().any(|word| word.as_encoded_bytes().starts_with(b"--config"))
 }
 
 fn read(path: &Path) -> std::result::Result<Table, String> {

@@ -120,17 +120,7 @@ fn main() -> ExitCode {
 fn words() -> Result<Vec<OsString>> {
     let words = Vec::from_iter(std::env::args_os());
     #[cfg(unix)]
-    if config::may_be_in(&words) {
-        let (given, mut cli) =
-            (Cli::command().ignore_errors(true).get_matches_from(&words), Cli::command());
-        cli.build();
-        let start = words.iter().position(|word| word == "run");
-        if let (Some(start), Some(run), Some(given)) =
-            (start, cli.find_subcommand("run"), given.subcommand_matches("run"))
-        {
-            return config::merge(words, start + 1, run, given);
-        }
-    }
+    let words = config::merge(words, Cli::command(), Some("run"))?;
     Ok(words)
 }
 

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use musterpoint::store::status::{Job, JobState, NodeState, Totals};
+use musterpoint_launcher::FaultKind;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -13,8 +14,6 @@ const JOB_STATES: [JobState; 7] = {
     use JobState::*;
     [Gathering, Running, Stopping, OutOfTouch, Succeeded, Failed, Stopped]
 };
-const FAULTS: [&str; 8] =
-    ["code", "rank", "hardware", "memory", "network", "hang", "node", "unknown"];
 
 pub(crate) fn encode(totals: &Totals, jobs: &[Job]) -> String {
     let mut registry = Registry::with_prefix("musterpoint");
@@ -72,15 +71,17 @@ fn register_jobs(registry: &mut Registry, jobs: &[Job]) {
         for each in JOB_STATES {
             state.get_or_create(&with("state", &each)).set((job.state == each).into());
         }
-        job.nodes
-            .iter()
-            .for_each(|node| _ = nodes.get_or_create(&with("state", &node.state)).inc());
+        for node in &job.nodes {
+            nodes.get_or_create(&with("state", &node.state)).inc();
+        }
         nodes.get_or_create(&with("state", &NodeState::Member)).inc_by(job.unlisted_nodes as i64);
-        job.restarts_left
-            .iter()
-            .for_each(|&left| _ = restarts_left.get_or_create(&name).set(left.into()));
+        if let Some(left) = job.restarts_left {
+            restarts_left.get_or_create(&name).set(left.into());
+        }
         // A counter that begins at 1 shows no increase.
-        FAULTS.iter().for_each(|cause| _ = restarts.get_or_create(&with("cause", cause)));
+        for kind in FaultKind::ALL {
+            _ = restarts.get_or_create(&with("cause", &kind.name()));
+        }
         for (cause, &count) in &job.restarts_by_cause {
             restarts.get_or_create(&with("cause", cause)).inc_by(count);
         }

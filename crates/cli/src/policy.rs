@@ -32,7 +32,7 @@ pub(crate) struct PolicyOptions {
     no_exclusion: bool,
     /// Run this with `sh` before this node gets a rank and after a failed round, and stay out until it passes
     #[arg(long, value_name = "COMMAND", value_parser = OsStringValueParser::new().try_map(script))]
-    pub(crate) health_check: Option<OsString>,
+    health_check: Option<OsString>,
     /// How long that may take
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = time_limit, requires = "health_check")]
     health_timeout: Duration,
@@ -58,10 +58,12 @@ impl PolicyOptions {
             max_pause: self.max_pause,
             excludes_nodes: !self.no_exclusion,
             growth: self.grow_after.clone().map_or(otherwise, Growth::After),
-            first_settle: None,
-            reports_events: self.on_event.is_some(),
-            health_timeout: self.health_check.as_ref().map(|_| self.health_timeout),
+            ..Policy::default()
         }
+    }
+
+    pub(crate) fn health_check(&self) -> Option<(OsString, Duration)> {
+        self.health_check.clone().map(|script| (script, self.health_timeout))
     }
 }
 

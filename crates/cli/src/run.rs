@@ -144,7 +144,7 @@ pub(crate) async fn run(args: Args, store: StoreOptions) -> Result<ExitCode> {
         security: store.tls.security()?,
         source: watch::Sender::default(),
         policy: args.unattended.policy(),
-        health_check: args.unattended.health_check,
+        health_check: args.unattended.health_check(),
         on_event: args.unattended.on_event,
         allowed: args.common.allow,
         attach: args.common.attach,

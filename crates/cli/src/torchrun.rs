@@ -56,9 +56,9 @@ pub(crate) async fn torchrun(args: Args, mut store: StoreOptions) -> Result<Exit
         security: store.tls.security()?,
         allowed: flags.common.allow,
         attach: flags.common.attach,
-        on_event: flags.unattended.on_event.clone(),
         policy: flags.unattended.policy(),
-        health_check: flags.unattended.health_check,
+        health_check: flags.unattended.health_check(),
+        on_event: flags.unattended.on_event,
         source: Default::default(),
         nodes,
         style: Style::Torchrun {

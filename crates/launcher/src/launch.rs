@@ -40,11 +40,11 @@ pub struct Launch {
     pub restarts: u32,
     /// How long a client of the store may wait before that is reported.
     pub stall_after: Duration,
-    /// What the job does about trouble.
+    /// What the job does about trouble. [`run`](Self::run) fills in what follows from the other fields.
     pub policy: Policy,
-    /// A shell command that fails on a node that is to stay out. The policy must have its timeout.
-    pub health_check: Option<OsString>,
-    /// A shell command that is given each event. The policy must say that there is one.
+    /// A shell command that fails on a node that is to stay out, and how long it may take.
+    pub health_check: Option<(OsString, Duration)>,
+    /// A shell command that is given each event.
     pub on_event: Option<OsString>,
     /// The time between a signal and a kill, if it is to be the same for every cause.
     pub grace: Option<Duration>,
@@ -131,6 +131,8 @@ impl Launch {
             let (script, arguments) = script_of(&self.command);
             cluster.job = internal::unnamed(cluster.job.clone(), script, arguments);
         }
+        self.policy.health_timeout = self.health_check.as_ref().map(|&(_, timeout)| timeout);
+        self.policy.reports_events = self.on_event.is_some();
         match &self.nodes {
             Nodes::Local(_) => self.policy.excludes_nodes = false,
             Nodes::Distributed(cluster) => self.policy.first_settle = cluster.first_settle,

@@ -39,7 +39,7 @@ mod supervisor;
 mod template;
 pub mod text;
 
-pub use musterpoint_proto::job::message::{Growth, Policy};
+pub use musterpoint_proto::job::message::{FaultKind, Growth, Policy};
 #[cfg(unix)]
 pub use nix::sys::signal::Signal;
 

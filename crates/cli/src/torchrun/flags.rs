@@ -158,17 +158,10 @@ pub(super) struct List<T>(pub(super) Vec<T>);
 
 impl Flags {
     /// Exits the process for wrong usage, and after `--help`. It adds to `store` what the words have of that.
-    pub(super) fn read(
-        mut words: Vec<OsString>,
-        store: &mut StoreOptions,
-    ) -> failure::Result<Self> {
+    pub(super) fn read(words: Vec<OsString>, store: &mut StoreOptions) -> failure::Result<Self> {
         let command = StoreOptions::augment_args(Self::command());
-        let mut command = command.no_binary_name(true).mut_args(with_other_spellings);
-        if config::may_be_in(&words) {
-            let given = command.clone().ignore_errors(true).get_matches_from(&words);
-            command.build();
-            words = config::merge(words, 0, &command, &given)?;
-        }
+        let command = command.no_binary_name(true).mut_args(with_other_spellings);
+        let words = config::merge(words, command.clone(), None)?;
         let matches = command.get_matches_from(words);
         let flags =
             store.update_from_arg_matches(&matches).and_then(|()| Self::from_arg_matches(&matches));

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use musterpoint_util::{cut, lock};
+use musterpoint_util::lock;
 use nix::sys::signal::{SIGKILL, killpg};
 use nix::unistd::Pid;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -18,6 +18,7 @@ use tokio::sync::oneshot;
 use super::spawn::Spawner;
 use super::watchdog::WatchdogSender;
 use crate::diagnosis::evidence::Exit;
+use crate::text::cut;
 
 /// How much of the end of a command's output is kept.
 const TAIL_LEN: usize = 4 << 10;

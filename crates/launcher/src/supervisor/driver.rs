@@ -172,7 +172,7 @@ impl<'a> Driver<'a> {
             (Action::OfferGrowth, Some(job), _) => job.offer_growth(),
             (Action::Leave, Some(job), _) => job.leave(),
 
-            (Action::CheckHealth, ..) if let Some(script) = &self.launch.health_check => {
+            (Action::CheckHealth, ..) if let Some((script, _)) = &self.launch.health_check => {
                 self.health_check = HealthCheck::start(script, self.processes.helpers.clone());
             }
             (Action::KillHealthCheck, ..) => self.health_check.kill(),

@@ -62,6 +62,12 @@ pub enum FaultKind {
 }
 
 impl FaultKind {
+    /// Every kind.
+    pub const ALL: [Self; 8] = {
+        use FaultKind::*;
+        [Code, Rank, Hardware, Memory, Network, Hang, Node, Unknown]
+    };
+
     /// As JSON and the metrics have it.
     pub fn name(self) -> &'static str {
         match self {
