@@ -119,3 +119,27 @@ impl Drop for Driver {
 pub(super) fn unasked_reply() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the server replied to no request")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Client, Server};
+
+    #[tokio::test]
+    async fn a_call_that_is_being_queued_as_the_connection_is_lost_fails_at_once() {
+        let server = Server::bind("127.0.0.1:0").await.unwrap();
+        let client = Client::connect(server.local_addr()).await.unwrap();
+        let pipeline = &client.shared.pipeline;
+        // A send reserves its place first, and another thread may be just there.
+        let place = pipeline.calls.reserve().await.unwrap();
+        server.shutdown().await;
+        pipeline.calls.closed().await;
+
+        let (reply_to, reply) = oneshot::channel();
+        place.send(Call { request: Vec::new(), shape: Shape::fixed(1), reply_to });
+        let reply = tokio::time::timeout(Duration::from_secs(10), reply).await;
+        assert!(reply.expect("the call is still waiting").is_err());
+    }
+}
