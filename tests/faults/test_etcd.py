@@ -247,9 +247,11 @@ def test_a_job_is_steered_through_etcd_and_a_drain_outlives_its_coordinator(etcd
     assert "round 2 runs on 2 nodes without it" in steer("drain", drained.name)
     in_round([nodes[elected], nodes[left]], 2)
     nodes.pop(elected).kill()
-    in_round([nodes[left]], 3)
+    # The order comes while the next coordinator is being elected.
+    assert f"{elected.name} is drained; round 3 runs on 1 node" in steer("drain", elected.name)
     assert steer("stop") == 'job "default": stopped\n'
     assert all("was stopped by" in finish(node, 1) for node in nodes.values())
+    assert "had ended already: stopped by" in steer("stop")
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -145,7 +145,7 @@ def test_the_health_check_for_gpus(tmp_path, answer, complaint):
 def test_the_alert_rules_and_the_metrics_that_they_use(tmp_path):
     [rules] = code_blocks("operating.md", "Metrics and alerts")
     (tmp_path / "rules.yml").write_text(rules)
-    assert "5 rules found" in run("promtool", "check", "rules", "--lint-fatal", tmp_path / "rules.yml")
+    assert "6 rules found" in run("promtool", "check", "rules", "--lint-fatal", tmp_path / "rules.yml")
     scrape = "test $MUSTERPOINT_ROUND = 1 && curl -s 127.0.0.1:9090/metrics"
     line = [
         "musterpoint",

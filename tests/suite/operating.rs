@@ -149,6 +149,23 @@ async fn a_workers_words_reach_the_command_only_as_json() {
 }
 
 #[tokio::test]
+async fn a_program_that_no_node_can_start_has_a_root_cause_and_an_outcome() {
+    let coordinator = Coordinator::start().await;
+    let on_two = format!("--nodes 2 --store {}", coordinator.addr());
+    for (flags, nodes) in [("--restarts 0", 1), ("--restarts 3", 1), (&*on_two, 2)] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut run = command("musterpoint", &["run", "-n", "1", "--on-event", "cat >>events"]);
+        run.args(flags.split(' ')).arg("./missing").current_dir(&folder);
+        for node in Vec::from_iter((0..nodes).map(|_| Process::spawn(&mut run))) {
+            assert_says(node.finish().await.failure(1), &["./missing"]);
+        }
+        let all = events(folder.path());
+        let names = all.iter().map(|event| &event["event"]).filter(|&e| e != "launcher_failed");
+        assert!(names.eq(["round_started", "round_ended", "root_cause", "outcome"]), "{all:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_command_that_hangs_holds_up_neither_the_job_nor_later_events() {
     let folder = tempfile::tempdir().unwrap();
     let words = ["run", "-n", "1", "--restarts", "1", "--on-event", "cat >>events; exec sleep 99"];
@@ -196,6 +213,7 @@ async fn a_config_file_has_the_flags_and_the_command_line_wins() {
         (&file, "run", "[0] a b\n[0] 3\n"),
         (&from_notepad, "run", "[0] a b\n[0] 3\n"),
         (&file, "run --restarts 5 --grow-after x", "[0] a b\n[0] 5\n"),
+        (&file, "run --", "[0] a b\n[0] 3\n"),
         (&file, "run echo --restarts", "[0] --restarts\n"),
         (
             &format!("{flags}no-python = true\nmaster-port = 0\nscript = {shown}"),
@@ -219,7 +237,10 @@ async fn a_wrong_config_file_gets_a_message_that_names_the_cause() {
         (b"nodes = 2:4", "nodes = \"2:4\""),
         (b"command = 'python train.py'", "write a list of words"),
         (b"no-host = 'true'", "write true or false"),
-        (b"[run]\nn = 1", "no setting \"run\""),
+        (b"[run]\nn = 1", "remove [run]"),
+        (b"max-restarts = 1", "the nearest is \"restarts\""),
+        (b"hang-after = 1\nhang_after = 2", "are the same setting"),
+        (b"job = 1.10", "in quotes"),
         (b"config = 'job.toml'", "no setting \"config\""),
         (&utf16, "not as UTF-16"),
     ] {

@@ -1,9 +1,12 @@
 //! `--config FILE`: flags from a TOML file, which are put into the command line where that lacks them.
 
+use std::any::TypeId;
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
@@ -51,14 +54,27 @@ fn insert(
     let is_given =
         |flag: &Arg| given.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
     let conflict = |a: &Arg, b: &Arg| command.get_arg_conflicts_with(a).contains(&b);
+    let mut keys = HashMap::new();
     for (key, value) in read(path).map_err(wrong)? {
+        if value.is_table() {
+            let key = printable(&key);
+            return Err(wrong(format!("settings stand under no heading; remove [{key}]")));
+        }
         let flag = find(command, &key).map_err(wrong)?;
+        if let Some(other) = keys.insert(flag.get_id(), key.clone()) {
+            return Err(wrong(format!("\"{other}\" and \"{key}\" are the same setting")));
+        }
         let own = words_for(command, flag, value)
             .map_err(|why| wrong(format!("{}: {why}", printable(&key))))?;
         let mut on_line = command.get_arguments().filter(|other| is_given(other));
         if !on_line.any(|other| other == flag || conflict(flag, other) || conflict(other, flag)) {
-            let at = if flag.is_positional() { words.len() } else { start };
-            words.splice(at..at, own);
+            if flag.is_positional() {
+                // A wrapper's `-- "$@"` leaves one.
+                words.pop_if(|last| last == "--");
+                words.extend(own);
+            } else {
+                words.splice(start..start, own);
+            }
         }
     }
     Ok(words)
@@ -97,7 +113,11 @@ fn find<'a>(command: &'a Command, key: &str) -> std::result::Result<&'a Arg, Str
     let flags =
         command.get_arguments().filter(|flag| ![CONFIG, "help"].contains(&flag.get_id().as_str()));
     let (all, wanted) = (Vec::from_iter(flags.flat_map(names_of)), key.replace('_', "-"));
-    let likeness = |name: &str| strsim::jaro_winkler(name, &wanted.to_lowercase());
+    let likeness = |name: &str| {
+        let typed = wanted.to_lowercase();
+        // The first favours a common start, and the second a common word, as in `max-restarts`.
+        strsim::jaro_winkler(name, &typed) + strsim::normalized_levenshtein(name, &typed)
+    };
     match all.iter().max_by(|(a, _), (b, _)| likeness(a).total_cmp(&likeness(b))) {
         Some((name, flag)) if *name == wanted => Ok(flag),
         Some((name, _)) => {
@@ -121,13 +141,14 @@ fn words_for(
         _ if !flag.get_action().takes_values() => {
             return Err("write true or false, with no quotes".into());
         }
-        Value::Array(items) if is_list => {
-            items.into_iter().map(text_of).collect::<std::result::Result<_, _>>()?
-        }
+        Value::Array(items) if is_list => items
+            .into_iter()
+            .map(|item| text_of(flag, item))
+            .collect::<std::result::Result<_, _>>()?,
         _ if flag.is_positional() => {
             return Err("write a list of words, as in [\"python\", \"train.py\"]".into());
         }
-        one => vec![text_of(one)?],
+        one => vec![text_of(flag, one)?],
     };
     if flag.is_positional() {
         return Ok(["--".into()].into_iter().chain(texts.into_iter().map(Into::into)).collect());
@@ -145,11 +166,16 @@ fn words_for(
     }
 }
 
-fn text_of(value: Value) -> std::result::Result<String, String> {
+fn text_of(flag: &Arg, value: Value) -> std::result::Result<String, String> {
+    let is_time = flag.get_value_parser().type_id() == TypeId::of::<Duration>();
     match value {
         Value::String(text) => Ok(text),
         Value::Integer(number) => Ok(number.to_string()),
-        Value::Float(number) => Ok(number.to_string()),
+        Value::Float(number) if is_time => Ok(number.to_string()),
+        // As a name or an argument, 1.10 is not 1.1.
+        Value::Float(_) => {
+            Err("write a number with a point in quotes, which keep its digits".into())
+        }
         other => {
             Err(format!("write a number, or text in quotes, and not this {}", other.type_str()))
         }

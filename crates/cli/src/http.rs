@@ -15,7 +15,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use musterpoint::acceptor::Cidr;
 use musterpoint::store::internal::{Origin, Origins, is_loopback_only};
-use musterpoint::store::status::Status;
+use musterpoint::store::status::{JobState, Status};
 use musterpoint::{Acceptor, Endpoint, Security, store};
 use musterpoint_launcher::text::printable;
 use musterpoint_launcher::{LauncherEnd, Source, report};
@@ -238,7 +238,11 @@ impl Site {
             (job.state, job.state_seconds, job.roster, job.restarts_left) =
                 (end.state, 0.0, None, None);
             job.nodes.clear();
-            job.rounds.retain(|round| round.ended_seconds_ago.is_some());
+            if let Some(open) = job.rounds.last_mut().filter(|r| r.ended_seconds_ago.is_none()) {
+                open.ended_seconds_ago = Some(0.0);
+                open.has_failed = end.state == JobState::Failed;
+                open.ending = end.text.lines().map(Into::into).collect();
+            }
         }
         Some(status)
     }

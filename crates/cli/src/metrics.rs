@@ -61,7 +61,7 @@ type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
 
 /// The label is not `job`, which Prometheus sets itself.
 fn register_jobs(registry: &mut Registry, jobs: &[Job]) {
-    let [state, nodes, restarts_left] = [(); 3].map(|()| Labelled::<Gauge>::default());
+    let [state, nodes, missing, restarts_left] = [(); 4].map(|()| Labelled::<Gauge>::default());
     let (restarts, lost) =
         (Labelled::<Counter>::default(), Labelled::<Counter<f64, AtomicU64>>::default());
     for job in jobs {
@@ -75,6 +75,8 @@ fn register_jobs(registry: &mut Registry, jobs: &[Job]) {
             nodes.get_or_create(&with("state", &node.state)).inc();
         }
         nodes.get_or_create(&with("state", &NodeState::Member)).inc_by(job.unlisted_nodes as i64);
+        let workers = job.workers.as_ref().filter(|_| job.state == JobState::Running);
+        missing.get_or_create(&name).set(workers.map_or(0, |all| all.missing.len()) as i64);
         if let Some(left) = job.restarts_left {
             restarts_left.get_or_create(&name).set(left.into());
         }
@@ -89,6 +91,7 @@ fn register_jobs(registry: &mut Registry, jobs: &[Job]) {
     }
     registry.register("job_state", "1 for the state that a job is in", state);
     registry.register("job_nodes_by_state", "A job's nodes", nodes);
+    registry.register("job_missing_ranks", "Ranks that others are waiting for", missing);
     registry.register("job_restarts_left", "Failures that a job would yet outlast", restarts_left);
     registry.register("job_restarts", "Rounds that were followed by another", restarts);
     registry.register("job_lost_seconds", "The time between a job's rounds", lost);

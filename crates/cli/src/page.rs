@@ -9,7 +9,8 @@ use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, html};
 use musterpoint::store::status::{Group, Job, Status};
 use musterpoint_launcher::LauncherEnd;
-use musterpoint_launcher::report::{self, jobs::Condition, jobs::by_condition};
+use musterpoint_launcher::report;
+use musterpoint_launcher::report::jobs::{Condition, JOBS_DESCRIBED, by_condition};
 use musterpoint_launcher::text::{count, time};
 
 use self::grid::{State, grid};
@@ -17,8 +18,7 @@ use self::grid::{State, grid};
 pub(crate) const STYLE: &str = include_str!("page/page.css");
 pub(crate) const SCRIPT: &str = include_str!("page/page.js");
 
-/// These keep the page's size from growing much with the store's. Further jobs have a line each.
-const JOBS_DESCRIBED: usize = 20;
+/// This keeps the page's size from growing much with the store's.
 const GROUPS_SHOWN: usize = 10;
 
 /// `end` is that of the launcher that serves the page, which then updates no more.
@@ -60,6 +60,7 @@ pub(crate) fn render(status: &Status, end: Option<&LauncherEnd>) -> String {
                         }
                     }
                     @if let Some(shortage) = report::file_shortage(totals) { p .alarm data-key="shortage" { (shortage) } }
+                    @if let Some(note) = report::cut_short(status) { p .alarm data-key="cut" { (note) } }
                     @for job in described { (job::section(job)) }
                     @if !listed.is_empty() {
                         section data-key="more jobs" {

@@ -86,5 +86,8 @@ fn exit_codes(text: &str) -> Result<BTreeSet<u8>, String> {
         let code = word.parse().ok().filter(|&code| code > 0);
         code.ok_or_else(|| format!("{word:?} is not an exit code from 1 to 255"))
     };
-    words.map(code).collect()
+    match words.map(code).collect::<Result<BTreeSet<_>, _>>()? {
+        codes if codes.is_empty() => Err("there is no code; is a shell variable unset?".into()),
+        codes => Ok(codes),
+    }
 }

@@ -90,5 +90,6 @@ async fn look(
 fn describe(store: &EndpointList, status: &Status) -> String {
     let (jobs, names) = (report::jobs::describe(status), report::names(&status.names));
     let waiting = report::waiting(status, report::by_address);
-    format!("{}\n{jobs}{names}{waiting}", report::totals(store, &status.totals))
+    let cut = report::cut_short(status).map_or(String::new(), |note| format!("… {note}\n"));
+    format!("{}\n{jobs}{names}{waiting}{cut}", report::totals(store, &status.totals))
 }

@@ -79,7 +79,10 @@ impl Target {
             Location::Etcd(etcd) => JobControl::with_etcd(*etcd),
         };
         let control = control.timeout(self.timeout).security(store.tls.security()?);
-        Ok(self.job.into_iter().fold(control, JobControl::job))
+        Ok(match self.job {
+            Some(name) => control.job(name),
+            None => control,
+        })
     }
 }
 

@@ -33,6 +33,11 @@ pub fn file_shortage(totals: &Totals) -> Option<String> {
     totals.open_file_limit_reached.map(turning_away)
 }
 
+/// Says so if jobs, groups or names are missing from `status`.
+pub fn cut_short(status: &Status) -> Option<&'static str> {
+    status.is_cut_short.then_some("the store had no room to list all its jobs, groups and names")
+}
+
 pub(crate) fn turning_away(limit: u64) -> String {
     format!("turning clients away at its limit of {limit} open files; `ulimit -n` raises it")
 }

@@ -110,6 +110,8 @@ struct Context {
     is_hurried: bool,
     /// Why this node cannot go on.
     fault: Option<Fault>,
+    /// Whether it stays all the same, to report the end of the round or the job that it has failed.
+    awaits_end: bool,
     actions: VecDeque<Action>,
 }
 
@@ -126,9 +128,15 @@ struct Unsettled {
 impl Supervisor {
     pub(crate) fn new(settings: Settings, now: Instant) -> Self {
         let standbys = settings.has_standbys.then_some(Action::StartStandbys(1));
-        let (stopped_by, fault) = (None, None);
         let actions = standbys.into_iter().chain([Action::Join]).collect();
-        let mut context = Context { settings, stopped_by, is_hurried: false, fault, actions };
+        let mut context = Context {
+            settings,
+            stopped_by: None,
+            is_hurried: false,
+            fault: None,
+            awaits_end: false,
+            actions,
+        };
         let mut health = Health::default();
         health.check(&mut context, now);
         Self {
@@ -214,7 +222,7 @@ impl Supervisor {
 
     fn begin_round(&mut self, info: RoundInfo, node: usize, now: Instant) {
         self.save_unsettled();
-        self.unsettled = None;
+        (self.unsettled, self.context.awaits_end) = (None, false);
         let last = self.last_round.replace(info.clone());
         // A spare may have waited for weeks since its last check.
         if info.id.number != last.as_ref().map_or(0, |last| last.id.number.saturating_add(1)) {
@@ -299,7 +307,7 @@ impl Supervisor {
 
     /// Reports how a round has ended, once its workers have.
     fn conclude_round(&mut self, Conclusion { round, node, placement, ending }: Conclusion) {
-        if node == ending.reporter(round.size) {
+        if node == round.reporter(&ending) {
             self.publish(JobEvent::RoundEnded(ending.clone()));
             if ending.is_failure() {
                 self.publish(JobEvent::RootCause(Box::new(Verdict::of_ending(
@@ -308,13 +316,14 @@ impl Supervisor {
                 ))));
             }
         }
-        if matches!(ending, Ending::Finished | Ending::Stopped(_)) {
+        let is_last = round.outcome(&ending).is_some();
+        self.context.awaits_end &= is_last;
+        if self.context.fault.is_some() || matches!(ending, Ending::Finished | Ending::Stopped(_)) {
             return;
         }
         if !ending.is_failure() {
             return self.context.say(Notice::RoundStops(ending));
         }
-        let is_last = round.outcome(&ending).is_some();
         self.needs_check = !is_last;
         if !is_last && self.end.is_none() {
             let verdict = Verdict::of_ending(&ending, placement.as_deref());
@@ -355,10 +364,17 @@ impl Supervisor {
 
     /// Says how the job has ended, and waits for the output.
     fn flush(&mut self, now: Instant) {
-        match (self.context.fault.clone(), self.end.clone()) {
-            (None, Some(end)) if self.is_reporter => self.publish(JobEvent::Outcome(end)),
-            (Some(fault), _) => self.publish(JobEvent::LauncherFailed(fault)),
-            (None, _) => {}
+        let fault = self.context.fault.clone();
+        if let Some(fault) = fault.clone() {
+            self.publish(JobEvent::LauncherFailed(fault));
+        }
+        let outcome = match fault {
+            // A job on one node ends with its launcher, whatever restarts are left.
+            Some(fault) if !self.context.settings.is_distributed => Some(JobEnd::Error(fault)),
+            _ => self.end.clone().filter(|_| self.is_reporter),
+        };
+        if let Some(outcome) = outcome {
+            self.publish(JobEvent::Outcome(outcome));
         }
         let code = match (self.context.fault.take(), self.end.take()) {
             // Whoever has stopped the job needs no reason for its end.
@@ -440,7 +456,7 @@ impl Context {
 
     /// Whether this node is to leave the job as soon as its workers are gone.
     fn is_leaving(&self) -> bool {
-        self.stopped_by.is_some() || self.fault.is_some()
+        self.stopped_by.is_some() || (self.fault.is_some() && !self.awaits_end)
     }
 
     fn grace(&self, default: Duration) -> Duration {

@@ -24,6 +24,8 @@ pub struct Status {
     pub waits: Vec<Wait>,
     /// How many further waits there was no room for.
     pub unlisted_waits: usize,
+    /// Whether the room ran out before the waits, so that jobs, groups or names are missing.
+    pub is_cut_short: bool,
 }
 
 /// Counts for a whole store.

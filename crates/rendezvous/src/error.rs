@@ -124,6 +124,11 @@ pub(crate) enum Cause {
     Objection(Objection),
     #[error("no effect within {0:?}; an order that the coordinator has taken stands")]
     NoEffect(Duration),
+    #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
+    #[error(
+        "etcd has its last round, but no coordinator: its nodes are gone, or cannot reach etcd"
+    )]
+    NobodyElected,
     #[error("{}", Outcome::Superseded)]
     Superseded,
     #[error("{}", Outcome::Forgotten)]
@@ -257,6 +262,8 @@ impl Error {
             | Cause::NoAnswer
             | Cause::NoRound(_)
             | Cause::NoEffect(_)
+            | Cause::NobodyElected
+            | Cause::Objection(Objection::OutOfTouch)
             | Cause::NotDialed(_)
             | Cause::StillHosting => ErrorKind::TimedOut,
             Cause::Open(OpenError::Connect(error))
@@ -278,7 +285,10 @@ impl Error {
             Cause::JobFailed(_) => ErrorKind::JobFailed,
             Cause::Stopped(_) => ErrorKind::Stopped,
             Cause::Objection(
-                Objection::BelowMinimum { .. } | Objection::Ended(_) | Objection::TooMany,
+                Objection::BelowMinimum { .. }
+                | Objection::Ended(_)
+                | Objection::Undone
+                | Objection::TooMany,
             ) => ErrorKind::Declined,
             Cause::Objection(_) => ErrorKind::NotFound,
             Cause::Superseded => ErrorKind::Superseded,

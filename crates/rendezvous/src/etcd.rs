@@ -10,6 +10,7 @@ use std::time::Duration;
 use std::{env, fmt, fs};
 
 use musterpoint_connector::{Endpoint, EndpointList};
+use musterpoint_proto::job::message::Record;
 use musterpoint_proto::status::Name;
 use musterpoint_socket::internal::Url;
 use musterpoint_transport::TlsConnector;
@@ -146,6 +147,15 @@ impl Etcd {
     ) -> Result<Vec<(String, Endpoint)>, Cause> {
         let cluster = Cluster::new(self.clone());
         let listing = cluster.ask(timeout, |client| keys::list_leaders(client, &self.prefix));
+        listing.await.map_err(|failure| Cause::Etcd(failure.text))
+    }
+
+    pub(crate) async fn list_records(
+        &self,
+        timeout: Duration,
+    ) -> Result<Vec<(String, Record)>, Cause> {
+        let cluster = Cluster::new(self.clone());
+        let listing = cluster.ask(timeout, |client| keys::list_records(client, &self.prefix));
         listing.await.map_err(|failure| Cause::Etcd(failure.text))
     }
 

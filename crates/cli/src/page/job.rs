@@ -98,14 +98,13 @@ fn failure(round: &Round, run: &[Round]) -> Markup {
 }
 
 fn nodes_out(job: &Job) -> Markup {
-    let out =
-        Vec::from_iter(job.nodes.iter().filter_map(|node| Some((node, node.reason.as_ref()?))));
+    let out = jobs::kept_out(job);
     html! {
         @if !out.is_empty() {
             div .alarm data-key="out" {
                 h3 { "Out of the job" }
-                ul { @for (node, why) in out.iter().take(NODES_SHOWN) {
-                    li { b { (node.host) } " (pid " (node.pid) ") is " (node.state) ", since " (why) }
+                ul { @for (state, name, why) in out.iter().take(NODES_SHOWN) {
+                    li { b { (name) } " is " (state) ", since " (why) }
                 } }
                 (more(out.len(), NODES_SHOWN, "more node"))
             }
@@ -136,16 +135,11 @@ fn nodes(job: &Job) -> Markup {
             .get(rank.filter(|_| state == NodeState::Member)?)
             .map(|launcher| ranks_text(&launcher.ranks))
     };
-    // A round's own store knows its launchers, but is not their coordinator.
-    let rows: Vec<_> = match job.rounds.is_empty() && job.nodes.is_empty() {
-        true => launchers
-            .iter()
-            .enumerate()
-            .map(|(rank, l)| (Some(rank), &l.host, l.pid, NodeState::Member))
-            .collect(),
-        false => {
-            job.nodes.iter().map(|node| (node.rank, &node.host, node.pid, node.state)).collect()
-        }
+    let rows: Vec<_> = if jobs::is_coordinated(job) {
+        job.nodes.iter().map(|node| (node.rank, &node.host, node.pid, node.state)).collect()
+    } else {
+        let launchers = launchers.iter().enumerate();
+        launchers.map(|(rank, l)| (Some(rank), &l.host, l.pid, NodeState::Member)).collect()
     };
     let total = rows.len() + job.unlisted_nodes;
     let spares = rows.iter().filter(|row| row.3 == NodeState::Spare).count();

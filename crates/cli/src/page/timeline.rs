@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 use musterpoint::store::status::Round;
-use musterpoint_launcher::report::jobs::{round_times, short_time};
+use musterpoint_launcher::report::jobs::{forgotten_rounds, round_times, short_time};
 
 /// The least width of a round, in percent, so that one which has failed at once can be seen.
 const MIN_WIDTH: f64 = 3.0;
@@ -49,7 +49,10 @@ pub(super) fn list(rounds: &[Round]) -> Markup {
             }
         }
     };
-    html! { ol .rounds { @for round in rounds.iter().enumerate().rev() { (item(round)) } } }
+    html! {
+        ol .rounds { @for round in rounds.iter().enumerate().rev() { (item(round)) } }
+        @if let Some(note) = forgotten_rounds(rounds) { p .quiet { (note) } }
+    }
 }
 
 /// A root cause has its culprit on the first line, and its exception on the second.
@@ -68,7 +71,8 @@ fn class_of(round: &Round) -> &'static str {
 fn mark_of(round: &Round) -> &'static str {
     match round.cause.as_deref() {
         _ if round.has_failed => "✕",
-        None => "▸",
+        None if round.ended_seconds_ago.is_none() => "▸",
+        None => "■",
         Some("finished") => "✓",
         Some("stopped") => "■",
         Some(_) => "↻",

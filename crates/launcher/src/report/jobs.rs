@@ -6,7 +6,7 @@ use super::LINES_SHOWN;
 use crate::text::{count, first_few, printable, time, time_of_day};
 
 /// So many jobs are described in full, and the rest in a line each.
-const JOBS_DESCRIBED: usize = 20;
+pub const JOBS_DESCRIBED: usize = 20;
 const ROUNDS_SHOWN: usize = 5;
 /// A job that runs again counts as troubled for this long after a failure.
 const RECENT_SECONDS: f64 = 600.0;
@@ -64,6 +64,27 @@ pub fn last_failure(job: &Job) -> Option<&Round> {
     split_runs(job).1.iter().rfind(|round| round.has_failed)
 }
 
+/// Whether its coordinator has described it. A round's own store knows only its workers.
+pub fn is_coordinated(job: &Job) -> bool {
+    !(job.rounds.is_empty() && job.nodes.is_empty() && job.workers.is_some())
+}
+
+/// As in `… 5 earlier rounds no longer kept`, for the rounds of one run.
+pub fn forgotten_rounds(run: &[Round]) -> Option<String> {
+    let first = run.first().map(|round| round.number).filter(|&first| first > 0)?;
+    Some(format!("… {} no longer kept", count(first as usize, "earlier round")))
+}
+
+/// The state, the name and the reason of each node or host that is kept out.
+pub fn kept_out(job: &Job) -> Vec<(NodeState, String, String)> {
+    let nodes = job.nodes.iter().filter_map(|node| {
+        Some((node.state, format!("{} (pid {})", node.host, node.pid), node.reason.clone()?))
+    });
+    let hosts = (job.drained_hosts.iter())
+        .map(|(host, by)| (NodeState::Drained, host.clone(), format!("{by} has drained it")));
+    nodes.chain(hosts).collect()
+}
+
 /// A few lines for each job: its nodes, who is missing, and its rounds.
 pub fn describe(status: &Status) -> String {
     let jobs = by_condition(&status.jobs).into_iter().enumerate();
@@ -99,13 +120,13 @@ pub fn state(job: &Job) -> String {
 
 /// As in `since 2027-01-02T06:47:19Z, 5m ago; 97 restarts left; 3.2s lost between rounds`.
 pub fn figures(job: &Job) -> Option<String> {
-    let is_coordinated = !(job.rounds.is_empty() && job.nodes.is_empty() && job.workers.is_some());
     let since =
         format!("since {}, {} ago", time_of_day(job.state_seconds), time(job.state_seconds));
     let left = job.restarts_left.map(|left| format!("{} left", count(left as usize, "restart")));
     let lost = (job.lost_seconds > 0.0)
         .then(|| format!("{} lost between rounds", short_time(job.lost_seconds)));
-    is_coordinated.then(|| Vec::from_iter([since].into_iter().chain(left).chain(lost)).join("; "))
+    is_coordinated(job)
+        .then(|| Vec::from_iter([since].into_iter().chain(left).chain(lost)).join("; "))
 }
 
 /// As in `round 2, on 3 nodes, ended 5s ago after 1m, at 2027-01-02T06:47:19Z`.
@@ -159,12 +180,10 @@ fn node_lines(job: &Job) -> Vec<String> {
             ));
         }
     }
-    let out = job.nodes.iter().filter_map(|node| Some((node, node.reason.as_ref()?)));
-    let describe = |(node, why): (&Node, _)| {
-        format!("{}: {} (pid {}), since {why}", node.state, node.host, node.pid)
-    };
-    lines.extend(out.clone().take(LINES_SHOWN).map(describe));
-    if let more @ 1.. = out.count().saturating_sub(LINES_SHOWN) {
+    let out = kept_out(job);
+    let describe = |(state, name, why): &(_, _, _)| format!("{state}: {name}, since {why}");
+    lines.extend(out.iter().take(LINES_SHOWN).map(describe));
+    if let more @ 1.. = out.len().saturating_sub(LINES_SHOWN) {
         lines.push(format!("… and {} out of the job", count(more, "more node")));
     }
     lines
@@ -177,9 +196,12 @@ fn round_lines(job: &Job) -> Vec<String> {
     let note = |rounds: usize, whose| {
         (rounds > 0).then(|| format!("… {} {whose}, in --json", count(rounds, "round")))
     };
-    let mut lines = Vec::from_iter(
-        note(earlier.len(), "of earlier runs").into_iter().chain(note(unlisted, "before these")),
-    );
+    let notes = [
+        note(earlier.len(), "of earlier runs"),
+        forgotten_rounds(own),
+        note(unlisted, "before these"),
+    ];
+    let mut lines = Vec::from_iter(notes.into_iter().flatten());
     for round in &own[unlisted..] {
         lines.push(round_times(round) + if round.ending.is_empty() { "" } else { ":" });
         let most = if last_failure(job) == Some(round) { LINES_SHOWN } else { 2 };

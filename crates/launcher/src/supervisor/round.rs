@@ -66,18 +66,16 @@ pub(super) struct Conclusion {
 
 impl Round {
     pub(super) fn new(info: RoundInfo, node: usize, now: Instant) -> Self {
-        let (placement, lead, workers, inquiry, standbys_at) = Default::default();
-        let progress = Progress::Checking;
         Self {
             info,
             node,
             formed_at: now,
-            placement,
-            lead,
-            workers,
-            inquiry,
-            progress,
-            standbys_at,
+            placement: None,
+            lead: None,
+            workers: Workers::default(),
+            inquiry: None,
+            progress: Progress::Checking,
+            standbys_at: None,
         }
     }
 
@@ -369,10 +367,10 @@ impl Round {
         self.stop((SIGTERM, SHORT_GRACE), context, now);
     }
 
-    /// This node cannot run the job, and leaves it.
+    /// This node cannot run the job, and leaves it once the round has ended.
     fn give_up(&mut self, fault: Fault, context: &mut Context, now: Instant) {
         self.fail_for(&fault, self.own_fault(), context, now);
-        context.fault = Some(fault);
+        (context.fault, context.awaits_end) = (Some(fault), true);
     }
 
     /// For a failure of this launcher to begin the round.

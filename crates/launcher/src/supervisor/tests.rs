@@ -301,7 +301,16 @@ fn the_jobs_end_stops_a_round_that_has_not_heard_of_it() {
 fn a_worker_that_cannot_start_takes_its_node_out_of_the_job() {
     let mut steps = Steps::starting(0);
     steps.expect(Event::Broken(usage()), "Propose, SIGTERM, ArmWatchdog");
-    steps.expect(Event::ProcessesGone, "DisarmWatchdog, CloseRound, Leave");
+    steps.expect(Event::ProcessesGone, "DisarmWatchdog");
+    steps.expect(Event::RoundEnded(Ending::Broken("x".into())), "CloseRound, Leave");
+
+    // With no restart left it stays for the outcome, which it may have to report.
+    let mut steps = Steps::starting(1);
+    steps.expect(Event::Broken(usage()), "Propose, SIGTERM, ArmWatchdog");
+    steps.expect(Event::ProcessesGone, "DisarmWatchdog");
+    steps.expect(Event::RoundEnded(Ending::Broken("x".into())), "CloseRound, Ready");
+    steps.expect(Event::JobOver(JobEnd::Failed(Ending::Broken("x".into()))), "Say, FlushOutput");
+    steps.expect(WRITTEN, "Exit 2");
 }
 
 #[test]
@@ -331,14 +340,15 @@ fn only_the_node_that_the_lead_names_fails_the_round_with_its_verdict() {
 #[test]
 fn the_lead_leaves_for_a_lack_of_descriptors_and_only_fails_the_round_for_a_missing_hello() {
     for (trouble, then) in [
-        (Trouble::OpenFileLimit(1), "DisarmWatchdog, CloseRound, Leave"),
-        (Trouble::NoHello([1].into_iter().collect()), "DisarmWatchdog"),
+        (Trouble::OpenFileLimit(1), "CloseRound, Leave"),
+        (Trouble::NoHello([1].into_iter().collect()), "Say, CloseRound, Ready"),
     ] {
         let mut steps = Steps::greeting(0, 0);
         steps.expect(from_lead(ToNodes::Trouble(trouble)), "Propose, SIGTERM, ArmWatchdog");
         steps.expect(from_lead(ToNodes::Trouble(Trouble::OpenFileLimit(1))), "");
         steps.expect(Event::RelayOpened, "");
-        steps.expect(Event::ProcessesGone, then);
+        steps.expect(Event::ProcessesGone, "DisarmWatchdog");
+        steps.expect(Event::RoundEnded(Ending::Broken("x".into())), then);
     }
 }
 

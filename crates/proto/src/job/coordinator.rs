@@ -15,6 +15,7 @@ use bytes::Bytes;
 use hashbrown::HashMap;
 
 use self::job::Job;
+use super::history::RoundCounts;
 use super::message::{Answer, Conflict, JobCall, JobNotice, Objection, PastRound, Steer};
 use crate::status;
 use crate::wire::ProtocolViolation;
@@ -41,8 +42,7 @@ pub struct Coordinator {
     timers: BTreeSet<(Instant, Arc<str>)>,
     /// The jobs that have no node, by the time since when.
     empty: BTreeSet<(Instant, Arc<str>)>,
-    /// How many rounds have begun, and how many have failed.
-    rounds: [u64; 2],
+    rounds: RoundCounts,
     is_in_node: bool,
     cost: usize,
     outbox: Outbox,
@@ -150,9 +150,17 @@ impl Coordinator {
         self.cost
     }
 
-    /// The numbers of jobs with nodes and of those nodes, and of all rounds and the failed ones.
-    pub(crate) fn counts(&self) -> ([usize; 2], [u64; 2]) {
-        ([self.jobs.len() - self.empty.len(), self.peers.len()], self.rounds)
+    /// How many jobs have nodes.
+    pub(crate) fn job_count(&self) -> usize {
+        self.jobs.len() - self.empty.len()
+    }
+
+    pub(crate) fn node_count(&self) -> usize {
+        self.peers.len()
+    }
+
+    pub(crate) fn round_counts(&self) -> RoundCounts {
+        self.rounds
     }
 
     /// The name of the first job from `start` on.
@@ -167,7 +175,7 @@ impl Coordinator {
 
     fn steer(&mut self, peer: Peer, steer: Steer, now: Instant) {
         let live = self.jobs.values().filter(|job| job.empty_since.is_none()).map(|job| job.name());
-        let chosen = match (&steer.job, self.jobs.len() - self.empty.len()) {
+        let chosen = match (&steer.job, self.job_count()) {
             (Some(name), _) => self.jobs.get(&**name).map(|job| job.name()),
             (None, 0) if self.jobs.len() == 1 => self.jobs.keys().next(),
             (None, count) => live.clone().next().filter(|_| count == 1),
@@ -193,8 +201,9 @@ impl Coordinator {
         let Some(mut job) = self.take(name) else { return };
         change(&mut job, &mut self.outbox);
         job.advance(&mut self.outbox, now);
-        let [begun, failed] = std::mem::take(&mut job.history.new_rounds);
-        self.rounds = [self.rounds[0] + begun, self.rounds[1] + failed];
+        let RoundCounts { begun, failed } = std::mem::take(&mut job.history.new_rounds);
+        self.rounds.begun += begun;
+        self.rounds.failed += failed;
         if !job.can_be_forgotten(now) {
             self.put(job);
         }

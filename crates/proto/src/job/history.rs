@@ -9,7 +9,7 @@ use musterpoint_util::{after, cut};
 use super::message::{
     Ending, MAX_PAST_ROUNDS, MAX_PAST_TEXT_LEN, PastEnd, PastRound, RoundId, RoundInfo,
 };
-use crate::status::{self};
+use crate::status;
 use crate::text::{self, shown};
 
 const LINES_SHOWN: usize = 32;
@@ -23,12 +23,18 @@ pub(super) struct History {
     rounds: Vec<PastRound>,
     /// The time from which their ages count back.
     as_of: Instant,
-    /// How many rounds have begun, and how many have failed, since this was last taken.
-    pub(super) new_rounds: [u64; 2],
+    /// Since this was last taken.
+    pub(super) new_rounds: RoundCounts,
     /// For the newest run, as far as this coordinator has seen it: what has brought about its rounds,
     /// and the time between them.
     pub(super) causes: BTreeMap<String, u64>,
     pub(super) lost: Duration,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct RoundCounts {
+    pub(crate) begun: u64,
+    pub(crate) failed: u64,
 }
 
 impl History {
@@ -36,7 +42,7 @@ impl History {
         Self {
             rounds,
             as_of: now,
-            new_rounds: [0; 2],
+            new_rounds: RoundCounts::default(),
             causes: BTreeMap::new(),
             lost: Duration::ZERO,
         }
@@ -83,7 +89,7 @@ impl History {
             None => (self.causes, self.lost) = Default::default(),
         }
         self.merge([PastRound { id, size, restarts, age: Duration::ZERO, end: None }], now);
-        self.new_rounds[0] += 1;
+        self.new_rounds.begun += 1;
     }
 
     /// Adds what another coordinator knew. Where both know how a round ended, ours stands.
@@ -108,7 +114,9 @@ impl History {
     /// A member says that the round has been running for `age`.
     pub(super) fn backdate(&mut self, id: RoundId, age: Duration, now: Instant) {
         self.advance(now);
-        self.find(id).into_iter().for_each(|round| round.age = round.age.max(age));
+        if let Some(round) = self.find(id) {
+            round.age = round.age.max(age);
+        }
     }
 
     /// A later call for the same round corrects the cause, and leaves the time.
@@ -129,7 +137,9 @@ impl History {
     }
 
     pub(super) fn regain_touch(&mut self, id: RoundId) {
-        self.find(id).map(|round| round.end.take());
+        if let Some(round) = self.find(id) {
+            round.end = None;
+        }
     }
 
     pub(super) fn cost(&self) -> usize {
@@ -168,7 +178,7 @@ impl History {
             cause: cause.into(),
             text: cut(&text, MAX_PAST_TEXT_LEN),
         });
-        self.new_rounds[1] += u64::from(is_failure && !was_failure);
+        self.new_rounds.failed += u64::from(is_failure && !was_failure);
     }
 
     fn find(&mut self, id: RoundId) -> Option<&mut PastRound> {

@@ -376,6 +376,16 @@ pub struct RoundInfo {
 }
 
 impl RoundInfo {
+    /// The rank of the one member that tells the user of `ending`.
+    pub fn reporter(&self, ending: &Ending) -> usize {
+        let is_about_lead = match ending {
+            Ending::Lost { rank, .. } => *rank == 0,
+            Ending::Drained { host, .. } => *host == self.lead.host,
+            _ => false,
+        };
+        usize::from(is_about_lead && self.size > 1)
+    }
+
     /// The outcome of the job, if `ending` leaves nothing to follow this round.
     pub fn outcome(&self, ending: &Ending) -> Option<Outcome> {
         let has_no_restart = ending.uses_restart() && self.restarts >= self.max_restarts;

@@ -40,6 +40,8 @@ pub struct Job {
     pub nodes: Vec<Node>,
     /// How many further nodes there are.
     pub unlisted_nodes: usize,
+    /// The hosts that are drained and have no node in the job, each with who has drained it.
+    pub drained_hosts: BTreeMap<String, String>,
     /// Its last 16 rounds, the oldest first, which may be of earlier runs under the same name.
     pub rounds: Vec<Round>,
     /// The workers of its newest round, if its nodes are launchers and their lead is connected.
@@ -196,6 +198,7 @@ impl Job {
             roster: None,
             nodes: Vec::new(),
             unlisted_nodes: 0,
+            drained_hosts: BTreeMap::new(),
             rounds: Vec::new(),
             workers: None,
         }
@@ -210,7 +213,9 @@ impl Job {
         let workers = self.workers.iter();
         let hosts =
             workers.clone().flat_map(|w| w.launchers.iter().map(|l| &l.host).chain(&w.report));
-        let texts = nodes.chain(endings).chain(hosts).chain([&self.name]).chain(&self.roster);
+        let drains = self.drained_hosts.iter().flat_map(|(host, by)| [host, by]);
+        let texts =
+            nodes.chain(drains).chain(endings).chain(hosts).chain([&self.name]).chain(&self.roster);
         let sets =
             workers.flat_map(|w| [&w.waiting, &w.missing, &w.finished, &w.failed, &w.stopped]);
         texts.map(|text| ITEM_LEN + text.len()).sum::<usize>()

@@ -80,8 +80,7 @@ impl StatusScan {
 impl Store {
     /// The counts for the whole store.
     pub fn totals(&self, now: Instant) -> Totals {
-        let ([jobs, job_nodes], [rounds, failed_rounds]) = self.jobs.counts();
-        let claims = self.registry.counts();
+        let (rounds, claims) = (self.jobs.round_counts(), self.registry.counts());
         Totals {
             uptime_seconds: now.saturating_duration_since(self.started).as_secs(),
             clients: self.clients,
@@ -94,10 +93,10 @@ impl Store {
             requests: self.requests,
             failed_connections: self.failed_connections,
             open_file_limit_reached: self.file_limit.map(|limit| limit.0),
-            jobs,
-            job_nodes,
-            rounds,
-            failed_rounds,
+            jobs: self.jobs.job_count(),
+            job_nodes: self.jobs.node_count(),
+            rounds: rounds.begun,
+            failed_rounds: rounds.failed,
             registrations: claims.entries,
             watchers: claims.watchers,
             lock_holders: claims.holders,
@@ -114,6 +113,7 @@ impl Store {
             names: vec![],
             waits: vec![],
             unlisted_waits: 0,
+            is_cut_short: false,
         }
     }
 
@@ -178,6 +178,7 @@ impl Store {
                 return true;
             }
         }
+        status.is_cut_short = scan.next_wait == 0;
         status.unlisted_waits = self.waits.pending().saturating_sub(scan.listed_waits);
         true
     }

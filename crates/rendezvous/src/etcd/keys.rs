@@ -20,7 +20,7 @@ pub(crate) struct Keys {
 
 impl Keys {
     pub(super) fn new(prefix: &str, job: &str) -> Self {
-        Self { leader: leaders_under(prefix) + job, record: format!("/{prefix}/rounds/{job}") }
+        Self { leader: leaders_under(prefix) + job, record: records_under(prefix) + job }
     }
 
     /// `own` is the address at which this node would host the coordinator, if it has one.
@@ -87,14 +87,33 @@ pub(super) async fn list_leaders(
     client: Client,
     prefix: &str,
 ) -> Result<Vec<(String, Endpoint)>, Failure> {
-    let prefix = leaders_under(prefix);
+    list(client, leaders_under(prefix), address_of).await
+}
+
+/// Every job's name and newest round.
+pub(super) async fn list_records(
+    client: Client,
+    prefix: &str,
+) -> Result<Vec<(String, Record)>, Failure> {
+    list(client, records_under(prefix), |entry| Record::from_bytes(entry.value())).await
+}
+
+async fn list<T>(
+    client: Client,
+    prefix: String,
+    read: impl Fn(&etcdrs::Record) -> Option<T>,
+) -> Result<Vec<(String, T)>, Failure> {
     let entries: Vec<_> =
         client.list_prefix(prefix.as_str()).await?.into_stream().try_collect().await?;
-    let leader = |entry: &etcdrs::Record| {
+    let named = |entry: &etcdrs::Record| {
         let name = entry.key().strip_prefix(prefix.as_bytes())?;
-        Some((String::from_utf8_lossy(name).into_owned(), address_of(entry)?))
+        Some((String::from_utf8_lossy(name).into_owned(), read(entry)?))
     };
-    Ok(entries.iter().filter_map(leader).collect())
+    Ok(entries.iter().filter_map(named).collect())
+}
+
+fn records_under(prefix: &str) -> String {
+    format!("/{prefix}/rounds/")
 }
 
 fn leaders_under(prefix: &str) -> String {

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use musterpoint_connector::{Connector, EndpointList, ToEndpoint};
 use musterpoint_proto::greeting::Role;
-use musterpoint_proto::job::message::{self, Answer, JobCall, JobNotice, Operator, Order, Steer};
+use musterpoint_proto::job::message::{
+    self, Answer, JobCall, JobNotice, Objection, Operator, Order, Steer,
+};
 use musterpoint_proto::wire::{MAX_TEXT_LEN, decode};
 use musterpoint_socket::host_name;
 use musterpoint_store::link::StoreLink;
@@ -18,6 +20,8 @@ use crate::{Error, Security};
 
 /// A coordinator that does not answer within this time is taken to be gone.
 const SILENCE: Duration = Duration::from_secs(5);
+/// How long to look for the next one. That outlasts a try at the last one's address, and an election.
+const TAKEOVER_TIME: Duration = Duration::from_secs(12);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_ANSWER_LEN: usize = 64 << 10;
 
@@ -39,7 +43,8 @@ const MAX_ANSWER_LEN: usize = 64 << 10;
 ///
 /// - [`NotFound`](crate::ErrorKind::NotFound) if no job or host has that name, with those that there are.
 /// - [`Declined`](crate::ErrorKind::Declined) if the job has ended, or cannot do without the host.
-/// - [`TimedOut`](crate::ErrorKind::TimedOut) if there is no coordinator, or no effect in time.
+/// - [`TimedOut`](crate::ErrorKind::TimedOut) if there is no coordinator, that has lost touch with
+///   the job, or there is no effect in time.
 ///
 /// # Cancel safety
 ///
@@ -144,36 +149,47 @@ impl JobControl {
             by: Operator::new(&format!("{}@{}", user(), host_name())),
             order,
         };
-        let (deadline, mut is_taken) = (deadline_in(self.timeout), false);
-        let trying = async {
-            if !JobCall::Steer(Box::new(steer.clone())).is_valid() {
-                return Err(Cause::Invalid(format!("a name is over {MAX_TEXT_LEN} bytes")));
+        let trying = timeout_at(deadline_in(self.timeout), self.keep_trying(&mut steer));
+        let result = match trying.await.unwrap_or(Err(Cause::NoEffect(self.timeout))) {
+            // It is etcd that says so, since the coordinator has ended with the job.
+            Err(Cause::Objection(Objection::Ended(outcome))) if steer.order == Order::Stop => {
+                let job = steer.job.clone().unwrap_or_default();
+                Ok(Effect(job, message::Effect::HadEnded(outcome)))
             }
-            // The next coordinator knows nothing of the order, and at first nothing of the job.
-            let mut gone_by = deadline_in(SILENCE);
-            loop {
-                let cause = match self.try_once(&mut steer, &mut is_taken).await {
-                    Ok(effect) => return Ok(effect),
-                    Err(cause) => cause,
-                };
-                if let Cause::StoreLost { .. } = cause {
-                    gone_by = deadline_in(2 * SILENCE);
-                } else if !(is_taken || self.may_move(&cause)) || crate::now() >= gone_by.into_std()
-                {
-                    return Err(cause);
-                }
-                tokio::time::sleep(RETRY_INTERVAL).await;
-            }
+            result => result,
         };
-        let result =
-            timeout_at(deadline, trying).await.unwrap_or(Err(Cause::NoEffect(self.timeout)));
         let subject = steer.job.map_or(Subject::None, |name| Subject::Job(name.into()));
         result.map_err(|cause| Context { subject, step: Step::Other }.error(cause))
     }
 
-    /// Whether etcd may soon name another coordinator than one that is out of reach.
-    fn may_move(&self, cause: &Cause) -> bool {
-        !matches!(self.place, Place::Fixed(_)) && matches!(cause, Cause::Open(_))
+    /// Repeats the order when another coordinator takes over, since that knows nothing of it.
+    async fn keep_trying(&self, steer: &mut Steer) -> Result<Effect, Cause> {
+        if !JobCall::Steer(Box::new(steer.clone())).is_valid() {
+            return Err(Cause::Invalid(format!("a name is over {MAX_TEXT_LEN} bytes")));
+        }
+        let (mut gives_up_at, mut is_taken) = (crate::now() + TAKEOVER_TIME, false);
+        loop {
+            let cause = match self.try_once(steer, &mut is_taken).await {
+                Ok(effect) => return Ok(effect),
+                Err(cause) => cause,
+            };
+            let may_pass = match &cause {
+                Cause::StoreLost { .. } => {
+                    gives_up_at = crate::now() + TAKEOVER_TIME;
+                    true
+                }
+                Cause::Open(_) => is_taken || !matches!(self.place, Place::Fixed(_)),
+                Cause::NobodyElected => true,
+                // The new one knows the job and its hosts only once their nodes are back.
+                Cause::Objection(Objection::NoSuchJob(_) | Objection::NoSuchHost(_)) => is_taken,
+                Cause::Objection(_) => false,
+                _ => is_taken,
+            };
+            if !may_pass || crate::now() >= gives_up_at {
+                return Err(cause);
+            }
+            tokio::time::sleep(RETRY_INTERVAL).await;
+        }
     }
 
     async fn try_once(&self, steer: &mut Steer, is_taken: &mut bool) -> Result<Effect, Cause> {
@@ -201,24 +217,53 @@ impl JobControl {
     }
 
     #[cfg_attr(not(feature = "etcd"), expect(unused_variables))]
-    async fn find(&self, steer: &Steer, limit: Duration) -> Result<EndpointList, Cause> {
+    async fn find(&self, steer: &mut Steer, limit: Duration) -> Result<EndpointList, Cause> {
         match &self.place {
             Place::Fixed(endpoints) => Ok(endpoints.clone()),
             #[cfg(feature = "etcd")]
-            Place::Elected(etcd) => {
-                use message::Objection::{NoSuchJob, WhichJob};
-
-                let all = etcd.list_coordinators(limit).await?;
-                let names = || all.iter().map(|(name, _)| name).collect();
-                let mut chosen =
-                    all.iter().filter(|(name, _)| steer.job.as_ref().is_none_or(|job| job == name));
-                match (chosen.next(), chosen.next()) {
-                    (Some((_, endpoint)), None) => Ok(endpoint.clone().into()),
-                    (None, _) => Err(Cause::Objection(NoSuchJob(names()))),
-                    (Some(_), Some(_)) => Err(Cause::Objection(WhichJob(names()))),
-                }
-            }
+            Place::Elected(etcd) => find_elected(etcd, &mut steer.job, limit).await,
         }
+    }
+}
+
+/// Where the coordinator of `job` is. If there is no name, it fills in that of the only job.
+#[cfg(feature = "etcd")]
+async fn find_elected(
+    etcd: &crate::Etcd,
+    job: &mut Option<String>,
+    limit: Duration,
+) -> Result<EndpointList, Cause> {
+    use std::collections::BTreeSet;
+
+    use message::Progress;
+
+    let (coordinators, records) =
+        tokio::try_join!(etcd.list_coordinators(limit), etcd.list_records(limit))?;
+    let outcome_of = |name: &String| {
+        records.iter().find(|(own, _)| own == name).and_then(|(_, record)| match &record.progress {
+            Progress::Over(outcome) => Some(outcome.clone()),
+            Progress::Begun | Progress::Ended(..) => None,
+        })
+    };
+    let coordinator_of = |name: &String| coordinators.iter().find(|(own, _)| own == name);
+    let names = coordinators.iter().map(|(name, _)| name);
+    let all = BTreeSet::from_iter(names.chain(records.iter().map(|(name, _)| name)));
+    let is_live = |name: &&String| coordinator_of(name).is_some() || outcome_of(name).is_none();
+    let live = BTreeSet::from_iter(all.iter().copied().filter(is_live));
+    let choice = if live.is_empty() { &all } else { &live };
+    let name = match (job.as_ref(), Vec::from_iter(choice).as_slice()) {
+        (Some(name), _) if all.contains(name) => name.clone(),
+        (None, [only]) => String::clone(only),
+        (None, [_, _, ..]) => {
+            return Err(Cause::Objection(Objection::WhichJob(all.iter().collect())));
+        }
+        _ => return Err(Cause::Objection(Objection::NoSuchJob(all.iter().collect()))),
+    };
+    let name = job.insert(name);
+    match (coordinator_of(name), outcome_of(name)) {
+        (Some((_, endpoint)), _) => Ok(endpoint.clone().into()),
+        (None, None) => Err(Cause::NobodyElected),
+        (None, outcome) => Err(Cause::Objection(Objection::Ended(outcome))),
     }
 }
 

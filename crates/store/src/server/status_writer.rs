@@ -38,7 +38,7 @@ impl StatusWriter {
         if !is_complete {
             return Some(self);
         }
-        self.write_end(found.unlisted_waits).expect(INFALLIBLE);
+        self.write_end(&found).expect(INFALLIBLE);
         self.json.shrink_to_fit();
         store.finish_scan(self.scan, self.json);
         None
@@ -59,11 +59,13 @@ impl StatusWriter {
         found.waits.iter().try_for_each(|wait| self.write_item(3, wait))
     }
 
-    fn write_end(&mut self, unlisted_waits: usize) -> io::Result<()> {
+    fn write_end(&mut self, found: &Status) -> io::Result<()> {
         self.open_array(ARRAYS.len() - 1)?;
         CompactFormatter.end_array(&mut self.json)?;
         self.write_key("unlisted_waits", false)?;
-        serde_json::to_writer(&mut self.json, &unlisted_waits)?;
+        serde_json::to_writer(&mut self.json, &found.unlisted_waits)?;
+        self.write_key("is_cut_short", false)?;
+        serde_json::to_writer(&mut self.json, &found.is_cut_short)?;
         CompactFormatter.end_object(&mut self.json)
     }
 

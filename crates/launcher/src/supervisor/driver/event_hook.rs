@@ -50,10 +50,12 @@ impl EventHook {
 }
 
 async fn run_each(mut queued: mpsc::Receiver<Value>, script: &OsStr, helpers: Helpers) {
-    let mut running = FuturesUnordered::new();
+    let (mut running, mut turn) = (FuturesUnordered::new(), TURN);
     loop {
-        // With the queue closed, the turns only keep the outcome waiting.
-        let turn = if queued.is_closed() { TURN / 4 } else { TURN };
+        // The outcome is the last in the queue, and must have its turn before the launcher exits.
+        if queued.is_closed() {
+            turn = turn.min(EXIT_TIMEOUT / (queued.len() as u32 + 2));
+        }
         _ = timeout(turn, running.by_ref().count()).await;
         tokio::select! {
             Some(event) = queued.recv(), if running.len() < MAX_RUNNING => running.push(run(event, script, helpers.clone())),

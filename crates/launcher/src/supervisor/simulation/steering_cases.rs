@@ -4,7 +4,7 @@ use musterpoint_proto::job::message::{Answer, Order, Policy};
 use musterpoint_proto::status::JobState;
 
 use super::bad_host_cases::{default_policy, running};
-use super::cluster::{Cluster, End, GRACE, Server, TIMEOUT, Temper};
+use super::cluster::{Cluster, End, GRACE, SILENCE, Server, TIMEOUT, Temper};
 use super::job_cases::{AT_ONCE, Case};
 
 fn both(min: usize, max: usize, nodes: usize) -> [Case; 2] {
@@ -22,6 +22,10 @@ impl Case {
     fn order(&mut self, order: Order) -> String {
         self.cluster.answers.clear();
         self.cluster.steer(order);
+        self.answer()
+    }
+
+    fn answer(&mut self) -> String {
         let is_last = |answer: &Answer| !matches!(answer, Answer::Taken(_));
         self.cluster.run_until(TIMEOUT, |cluster| cluster.answers.iter().any(is_last));
         match self.cluster.answers.last() {
@@ -131,6 +135,83 @@ fn a_forced_drain_leaves_the_job_waiting_and_the_host_is_not_called_back() {
         let new = case.cluster.start(None);
         assert!(case.round(1).1.contains(&new));
     }
+}
+
+#[test]
+fn a_drain_that_is_undone_before_its_effect_fails() {
+    let [mut case, _] = both(1, 2, 2);
+    case.cluster.steer(drain("host-1", false));
+    case.cluster.steer(Order::Undrain("host-1".into()));
+    assert_eq!(case.answer(), "the drain was undone before it had its effect");
+}
+
+#[test]
+fn a_host_can_be_drained_after_its_launcher_has_died_and_stays_in_the_status() {
+    for mut case in both(1, 2, 2) {
+        case.cluster.kill(1);
+        case.round(1);
+        assert_eq!(
+            case.order(drain("host-1", false)),
+            "host-1 is drained; round 1 runs on 1 node without it"
+        );
+        assert_eq!(case.status().drained_hosts["host-1"], "ada@desk");
+    }
+}
+
+#[test]
+fn an_order_uses_no_restart_though_the_lead_is_frozen() {
+    let frozen = || {
+        let mut cluster = Cluster::new(2, 2);
+        cluster.max_restarts = 0;
+        let mut case = running(Policy { reports_events: true, ..default_policy() }, cluster, 3);
+        case.cluster.hosts[0].is_frozen = true;
+        case
+    };
+    let mut case = frozen();
+    assert_eq!(
+        case.order(drain("host-0", false)),
+        "host-0 is drained; round 1 runs on 2 nodes without it"
+    );
+    assert_eq!(case.cluster.published[1]["cause"], "drained");
+    assert_eq!(frozen().order(Order::Restart(None)), "restarted: round 1 runs on 2 nodes");
+    assert_eq!(frozen().order(Order::Stop), "stopped");
+}
+
+#[test]
+fn an_order_for_a_job_that_is_out_of_touch_fails_and_holds_for_members_that_come_back() {
+    let out_of_touch = |order| {
+        let [mut case, _] = both(1, 2, 2);
+        (0..2).for_each(|host| case.cluster.hosts[host].shunned_since = Some(case.cluster.now));
+        case.wait(3 * SILENCE);
+        assert_eq!(case.status().state, JobState::OutOfTouch);
+        assert!(case.order(order).starts_with("the coordinator hears from none of its members"));
+        case.cluster.heal();
+        case
+    };
+    assert_eq!(out_of_touch(Order::Stop).exit_code(0), 1);
+    assert_eq!(out_of_touch(Order::Restart(None)).round(1).2, 0);
+    assert_eq!(out_of_touch(drain("host-1", false)).round(1).1, [0]);
+}
+
+#[test]
+fn a_stop_that_is_waiting_also_ends_the_launchers_that_replace_dead_ones() {
+    let [mut case, _] = both(2, 2, 2);
+    (0..2).for_each(|host| case.cluster.kill(host));
+    case.wait(SILENCE / 4);
+    case.cluster.steer(Order::Stop);
+    let new = case.cluster.start(None);
+    assert_eq!((&*case.answer(), case.exit_code(new)), ("stopped", 1));
+}
+
+#[test]
+fn a_stop_leaves_a_job_that_has_failed_as_it_is() {
+    let [mut case, _] = both(2, 2, 2);
+    case.cluster.kill(1);
+    case.exit_code(0);
+    assert_eq!(case.order(Order::Stop), "had ended already: its nodes have all left");
+    assert_eq!(case.status().state, JobState::Failed);
+    (0..2).for_each(|_| _ = case.cluster.start(None));
+    case.round(0);
 }
 
 #[test]

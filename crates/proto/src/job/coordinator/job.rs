@@ -9,6 +9,7 @@
 //! ```
 
 mod admission;
+mod drains;
 mod faults;
 mod forming;
 mod probes;
@@ -76,6 +77,8 @@ pub(super) struct Job {
     is_timeout_reported: bool,
     orders: Orders,
     drains: Drains,
+    /// The hosts of the last few nodes that have gone, the newest first.
+    departed: VecDeque<String>,
     state_since: (JobState, Instant),
     pub(super) history: History,
     span: tracing::Span,
@@ -119,6 +122,7 @@ impl Job {
             is_timeout_reported: false,
             orders: Orders::default(),
             drains: Drains::default(),
+            departed: VecDeque::new(),
             state_since: (JobState::Gathering, now),
             history: History::new(Vec::new(), now),
             span: tracing::debug_span!(parent: None, "job", name = %Printable(first.job.as_bytes())),
@@ -153,6 +157,7 @@ impl Job {
             + self.rules.terms.text_len()
             + self.nodes.cost()
             + self.drains.text_len()
+            + self.departed.iter().map(String::len).sum::<usize>()
             + self.history.cost()
             + self.last.as_ref().map_or(0, LastRound::cost)
             + self.outcomes.iter().map(failure_len).sum::<usize>()
@@ -219,7 +224,7 @@ impl Job {
         if self.forms_at().is_some_and(|at| now >= at) {
             self.form(outbox, now);
         }
-        self.answer_operators(outbox);
+        self.answer_operators(outbox, now);
         if self.state() != self.state_since.0 {
             self.state_since = (self.state(), now);
         }
@@ -229,7 +234,7 @@ impl Job {
     pub(super) fn next_timeout(&self) -> Option<Instant> {
         let expiry = self.empty_since.map(|since| since + RETENTION);
         let faults = self.paused_until().or(self.trial_ends_at());
-        [self.forms_at(), self.grows_at(), self.stops_at(), faults, expiry]
+        [self.forms_at(), self.grows_at(), self.stops_at(), self.orders_fail_at(), faults, expiry]
             .into_iter()
             .flatten()
             .min()

@@ -12,7 +12,7 @@ use crate::wire::{Departure, Process};
 /// How many members that have gone are remembered by name.
 pub(super) const NAMES_KEPT: usize = 8;
 /// Every node that can reach a new coordinator has done so by then.
-const REDIAL_TIME: Duration = Duration::from_secs(2);
+pub(super) const REDIAL_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) struct LastRound {
@@ -57,6 +57,8 @@ pub(super) enum Phase {
 pub(super) enum Weight {
     NeverJoined,
     LostTheLead,
+    /// The member has heard that from the lead, or has lost the lead after an operator's order.
+    Ordered,
     HeardFromLead,
     FromLead,
     Success,
@@ -173,6 +175,7 @@ impl LastRound {
             _ if rank == 0 => Weight::FromLead,
             Ending::NotFormed(_) | Ending::Unreachable(_) => Weight::NeverJoined,
             Ending::Lost { rank: 0, .. } => Weight::LostTheLead,
+            _ if ending.is_ordered() => Weight::Ordered,
             _ => Weight::HeardFromLead,
         };
         match (&self.phase, &mut self.ending) {

@@ -206,11 +206,6 @@ impl Ending {
         matches!(self, Self::Stopped(_) | Self::Restarted(_) | Self::Drained { .. })
     }
 
-    /// The rank of the one member that tells the user of it, in a round of `size`.
-    pub fn reporter(&self, size: usize) -> usize {
-        usize::from(size > 1 && matches!(self, Self::Lost { rank: 0, .. }))
-    }
-
     /// Whether a member has only fallen silent. It may have seen the round end otherwise.
     pub fn is_silence(&self) -> bool {
         matches!(self, Self::Lost { how: Departure::Silent, .. })

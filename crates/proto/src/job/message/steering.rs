@@ -52,7 +52,7 @@ pub enum Answer {
     Taken(Box<Steer>),
     /// It has had its effect on the job with this name.
     Done(String, Effect),
-    /// Nothing has changed.
+    /// It has not had its effect.
     Declined(Objection),
 }
 
@@ -89,6 +89,13 @@ pub enum Objection {
     BelowMinimum { left: usize, min: usize },
     #[error("the job has ended{}", .0.as_ref().map_or(String::new(), |outcome| format!(": {outcome}")))]
     Ended(Option<Outcome>),
+    #[error(
+        "the coordinator hears from none of its members, which are dead or cut off from it; the \
+         order holds for those that come back"
+    )]
+    OutOfTouch,
+    #[error("the drain was undone before it had its effect")]
+    Undone,
     #[error("there are too many drained hosts, or orders under way")]
     TooMany,
 }
@@ -192,6 +199,11 @@ impl<T: AsRef<str>> FromIterator<T> for Names {
 }
 
 impl Drains {
+    /// A copy with a higher version, to be changed.
+    pub(crate) fn next_version(&self) -> Self {
+        Self { version: self.version.saturating_add(1), hosts: self.hosts.clone() }
+    }
+
     pub(crate) fn text_len(&self) -> usize {
         self.hosts.iter().map(|(host, by)| 2 + host.len() + by.len()).sum()
     }

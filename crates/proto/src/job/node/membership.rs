@@ -40,6 +40,8 @@ pub(super) struct Membership {
     pub(super) leases_end: Instant,
     pub(super) success: Success,
     have_all_finished: bool,
+    /// How an operator wants the round to end. That holds even if the lead never answers.
+    ordered: Option<Ending>,
     pub(super) has_ended: bool,
     pub(super) calls: VecDeque<RoundCall>,
 }
@@ -66,6 +68,7 @@ impl Membership {
             leases_end: lease.end(),
             success: Success::No,
             have_all_finished: false,
+            ordered: None,
             has_ended: false,
             calls: [RoundCall::Heartbeat(silence)].into(),
         }
@@ -74,6 +77,8 @@ impl Membership {
     pub(super) fn propose(&mut self, ending: Ending) {
         if ending == Ending::Finished {
             self.success = Success::Possible;
+        } else if ending.is_ordered() {
+            self.ordered = Some(ending.clone());
         }
         // One of a kind is enough, which bounds the queue for a store that does not read.
         let call = RoundCall::End(ending);
@@ -158,7 +163,10 @@ impl Membership {
                 Ending::Broken("the round's store has reported success out of turn".into())
             }
             RoundBreak::Told(ending) | RoundBreak::Own(ending) => ending,
-            RoundBreak::LeadLost(how) => Ending::Lost { rank: 0, process: self.lead.clone(), how },
+            RoundBreak::LeadLost(how) => {
+                let lost = Ending::Lost { rank: 0, process: self.lead.clone(), how };
+                self.ordered.take().unwrap_or(lost)
+            }
         }
     }
 }

@@ -58,7 +58,7 @@ impl Node {
     fn reports_end(&self) -> bool {
         let by_itself = || match (self.standing.round().zip(self.standing.rank()), self.ending()) {
             (Some((round, rank)), ending) => {
-                rank == ending.map_or(0, |ending| ending.reporter(round.size))
+                rank == ending.map_or(0, |ending| round.reporter(ending))
             }
             (None, _) => self.is_newcomer(),
         };

@@ -33,7 +33,11 @@ impl Job {
 
         if self.nodes.len() == 0 {
             self.rules = (&*announcement).into();
-            (self.drains, self.abandoned, self.is_timeout_reported) = Default::default();
+            (self.abandoned, self.is_timeout_reported) = (None, false);
+            // A node that comes back may have missed a drain.
+            if announcement.report.standing == Standing::New {
+                (self.drains, self.departed) = Default::default();
+            }
         }
         match self.conflict(&announcement) {
             _ if self.nodes.len() >= MAX_NODES => {
@@ -62,6 +66,7 @@ impl Job {
             self.note_attendance();
         }
         let Some(node) = self.remove(peer) else { return };
+        self.note_departure(&node.process.host);
         if let (Role::Member | Role::Survivor, Some(rank), Some(last)) =
             (node.role, node.last_rank, &mut self.last)
         {

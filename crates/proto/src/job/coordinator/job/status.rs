@@ -1,5 +1,6 @@
 //! Describes a job for the person on call.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::{Job, NO_RUN, NodeEntry, Role};
@@ -48,6 +49,14 @@ impl Job {
             Phase::Running { .. } | Phase::Stopping { .. } => last.round.restarts,
         });
         Some(most.saturating_sub(used.sum()))
+    }
+
+    fn absent_drained_hosts(&self) -> BTreeMap<String, String> {
+        let mut hosts = self.drains.hosts.clone();
+        for node in self.nodes.iter().filter(|node| node.is_drained) {
+            hosts.remove(&node.process.host);
+        }
+        hosts.iter().map(|(host, by)| (shown(host), by.to_string())).collect()
     }
 
     pub(in super::super) fn describe(&self, now: Instant) -> status::Job {
@@ -102,6 +111,7 @@ impl Job {
             },
             unlisted_nodes: self.nodes.len() - nodes.len(),
             nodes,
+            drained_hosts: if is_empty { BTreeMap::new() } else { self.absent_drained_hosts() },
             rounds: self.history.describe(now),
             workers: None,
         }

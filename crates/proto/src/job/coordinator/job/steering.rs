@@ -1,12 +1,16 @@
 //! Carries out operators' orders, and answers each once it has had its effect.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::{Fitness, Job, NodeEntry, Outbox, Peer, Phase, Role};
+use musterpoint_util::after;
+
+use super::{Fitness, Job, Outbox, Peer, Phase, Role};
+use crate::job::coordinator::round::REDIAL_TIME;
 use crate::job::message::{
-    Answer, Drains, Effect, Ending, JobNotice, Objection, Operator, Order, Outcome, RoundId, Steer,
+    Answer, Effect, Ending, JobNotice, Objection, Operator, Order, Outcome, RoundId, Steer,
 };
+use crate::status::JobState;
 
 const MAX_WAITING: usize = 16;
 
@@ -70,37 +74,47 @@ impl Job {
         }
     }
 
-    pub(super) fn answer_operators(&mut self, outbox: &mut Outbox) {
-        let effects = self
-            .orders
-            .waiting
-            .iter()
-            .filter_map(|(&peer, order)| Some((peer, self.effect_of(order)?)));
-        for (peer, effect) in Vec::from_iter(effects) {
+    /// When to tell operators that no member has come back to take their orders.
+    pub(super) fn orders_fail_at(&self) -> Option<Instant> {
+        let last = self.last.as_ref().filter(|_| !self.orders.waiting.is_empty())?;
+        let Phase::Running { out_of_touch: Some(since), .. } = last.phase else { return None };
+        Some(after(since, last.round.silence.max(REDIAL_TIME)))
+    }
+
+    pub(super) fn answer_operators(&mut self, outbox: &mut Outbox, now: Instant) {
+        let is_out_of_touch = self.orders_fail_at().is_some_and(|at| now >= at);
+        let answer_to = |order: &Order| match order {
+            Order::Drain { host, .. } if !self.drains.hosts.contains_key(host) => {
+                Some(Answer::Declined(Objection::Undone))
+            }
+            _ if is_out_of_touch => Some(Answer::Declined(Objection::OutOfTouch)),
+            _ => Some(Answer::Done(self.name.to_string(), self.effect_of(order)?)),
+        };
+        let waiting = self.orders.waiting.iter();
+        let answers = waiting.filter_map(|(&peer, order)| Some((peer, answer_to(order)?)));
+        for (peer, answer) in Vec::from_iter(answers) {
             self.orders.waiting.remove(&peer);
-            outbox.send(peer, &JobNotice::Answer(Answer::Done(self.name.to_string(), effect)));
+            outbox.send(peer, &JobNotice::Answer(answer));
         }
     }
 
     /// The run is over, and so are the orders for it.
     pub(super) fn close_orders(&mut self, outcome: &Outcome, outbox: &mut Outbox) {
-        for (peer, order) in std::mem::take(&mut self.orders).waiting {
+        let Orders { stop, waiting, .. } = std::mem::take(&mut self.orders);
+        for (peer, order) in waiting {
             let done = |effect| Answer::Done(self.name.to_string(), effect);
             let answer = match (order, outcome) {
                 (Order::Stop, Outcome::Stopped(_)) => done(Effect::Stopped),
+                // An operator who is still waiting means the run that takes this one's place too.
+                (Order::Stop, Outcome::Superseded) => {
+                    self.orders.stop = stop.clone();
+                    self.orders.waiting.insert(peer, Order::Stop);
+                    continue;
+                }
                 (Order::Stop, _) => done(Effect::HadEnded(Some(outcome.clone()))),
                 _ => Answer::Declined(Objection::Ended(Some(outcome.clone()))),
             };
             outbox.send(peer, &JobNotice::Answer(answer));
-        }
-    }
-
-    /// Takes the list that a node has kept, if it is newer, or else gives the node ours.
-    pub(super) fn exchange_drains(&mut self, peer: Peer, kept: Drains, outbox: &mut Outbox) {
-        if kept.version > self.drains.version {
-            self.set_drains(kept, outbox);
-        } else if kept != self.drains {
-            outbox.send(peer, &JobNotice::Drains(self.drains.clone()));
         }
     }
 
@@ -111,18 +125,8 @@ impl Job {
         outbox: &mut Outbox,
         now: Instant,
     ) -> Result<Option<Effect>, Objection> {
-        // The members of a round that is out of touch may yet come back.
-        let is_over =
-            self.nodes.len() == 0 && self.last.as_ref().is_none_or(|_| steer.order != Order::Stop);
-        if is_over {
-            let outcome =
-                self.outcomes.front().filter(|_| self.last.is_none() && self.abandoned.is_none());
-            let outcome = outcome.map(|(_, outcome)| outcome.clone());
-            return if steer.order == Order::Stop {
-                Ok(Some(Effect::HadEnded(outcome)))
-            } else {
-                Err(Objection::Ended(outcome))
-            };
+        if let JobState::Succeeded | JobState::Failed | JobState::Stopped = self.state() {
+            return self.take_late_order(steer).map(Some);
         }
         if self.orders.waiting.len() >= MAX_WAITING {
             return Err(Objection::TooMany);
@@ -152,78 +156,21 @@ impl Job {
         Ok(None)
     }
 
-    fn drain(
-        &mut self,
-        host: &str,
-        by: &Operator,
-        is_forced: bool,
-        outbox: &mut Outbox,
-    ) -> Result<(), Objection> {
-        if self.drains.hosts.contains_key(host) {
-            return Ok(());
+    /// For a job that has no node left.
+    fn take_late_order(&mut self, steer: &Steer) -> Result<Effect, Objection> {
+        let has_outcome = self.last.is_none() && self.abandoned.is_none();
+        let outcome = self.outcomes.front().filter(|_| has_outcome);
+        let outcome = outcome.map(|(_, outcome)| outcome.clone());
+        if steer.order != Order::Stop {
+            return Err(Objection::Ended(outcome));
         }
-        let usable = self.nodes.iter().filter(|node| node.fitness() != Fitness::Unfit);
-        let (lost, left): (Vec<_>, Vec<_>) = usable.partition(|node| node.process.host == host);
-        let (left, min) = (left.len(), self.rules.terms.nodes.min);
-        if left < min && !lost.is_empty() && !is_forced {
-            return Err(Objection::BelowMinimum { left, min });
+        // Nodes that have gone between two rounds may only have been cut off.
+        if let Some(run) = self.last.as_ref().map(|last| last.round.id.run)
+            && self.outcomes.iter().all(|(ended, _)| *ended != run)
+        {
+            self.remember(run, Outcome::Stopped(steer.by.clone()));
         }
-        let mut drains =
-            Drains { version: self.drains.version.saturating_add(1), ..self.drains.clone() };
-        drains.hosts.insert(host.into(), by.clone());
-        drains.is_valid().then(|| self.set_drains(drains, outbox)).ok_or(Objection::TooMany)
-    }
-
-    /// It lifts exclusions too. Gives whether the host was kept out.
-    fn undrain(&mut self, host: &str, outbox: &mut Outbox) -> bool {
-        let ids = self
-            .nodes
-            .iter()
-            .filter(|node| node.process.host == host && self.exclusion_of(node).is_some());
-        let excluded = Vec::from_iter(ids.map(|node| node.id));
-        if let Some(last) = &mut self.last {
-            excluded.iter().for_each(|&id| last.faults.lift(id));
-        }
-        let mut drains =
-            Drains { version: self.drains.version.saturating_add(1), ..self.drains.clone() };
-        let was_out = drains.hosts.remove(host).is_some() || !excluded.is_empty();
-        if was_out {
-            self.set_drains(drains, outbox);
-        }
-        was_out
-    }
-
-    fn set_drains(&mut self, drains: Drains, outbox: &mut Outbox) {
-        let peers = Vec::from_iter(self.nodes.iter().map(|node| node.peer));
-        for &peer in &peers {
-            self.nodes.update(peer, |node| {
-                node.is_drained = drains.hosts.contains_key(&node.process.host)
-            });
-        }
-        outbox.send_all(peers, &JobNotice::Drains(drains.clone()));
-        self.drains = drains;
-        self.tell_waiting(outbox);
-    }
-
-    /// The name as the host's own nodes give it. People leave its domain out, or add one.
-    fn find_host(&self, typed: &str) -> Result<String, Objection> {
-        let hosts =
-            self.nodes.iter().map(|node| &node.process.host).chain(self.drains.hosts.keys());
-        let (hosts, typed) = (BTreeSet::from_iter(hosts), typed.trim());
-        let is_short_for = |short: &str, long: &str| {
-            long.split('.').next().is_some_and(|l| l.eq_ignore_ascii_case(short))
-        };
-        let is_alike = |host: &&&String| {
-            host.eq_ignore_ascii_case(typed)
-                || is_short_for(typed, host)
-                || is_short_for(host, typed)
-        };
-        match &Vec::from_iter(hosts.iter().filter(is_alike))[..] {
-            _ if hosts.iter().any(|host| *host == typed) => Ok(typed.into()),
-            [] => Err(Objection::NoSuchHost(hosts.iter().collect())),
-            [only] => Ok((**only).clone()),
-            several => Err(Objection::WhichHost(several.iter().collect())),
-        }
+        Ok(Effect::HadEnded(outcome))
     }
 
     fn wanted_ending(&self) -> Option<(RoundId, Ending)> {
@@ -235,12 +182,6 @@ impl Job {
         };
         let ending = self.orders.stop.clone().map(Ending::Stopped).or_else(drain);
         Some((id, ending.or(restart.map(|(_, by)| Ending::Restarted(by)))?))
-    }
-
-    fn drained_member(&self) -> Option<&NodeEntry> {
-        let mut members =
-            self.nodes.iter().filter(|node| node.role == Role::Member && node.is_drained);
-        (self.nodes.count_with(Role::Member, Fitness::Unfit) > 0).then(|| members.next())?
     }
 
     fn effect_of(&self, order: &Order) -> Option<Effect> {

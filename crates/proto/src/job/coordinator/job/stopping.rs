@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use musterpoint_util::after;
 
 use super::{Job, Outbox, Peer, Phase, Role};
-use crate::job::message::{Ending, JobNotice, NodeReport, Outcome, Progress, Record};
+use crate::job::message::{Ending, JobNotice, NodeReport, Outcome, Progress, Record, Standing};
 
 /// An elected coordinator is replaced within half the silence time, and its successor has to outwait
 /// its extensions. With this part of that time, both are over when the round's own lease is.
@@ -14,6 +14,10 @@ const ELECTED_EXTENSIONS_PER_SILENCE: u32 = 4;
 impl Job {
     /// Takes the word of a member that is back for how the last round has ended.
     pub(super) fn take_ending(&mut self, report: NodeReport, now: Instant) {
+        // That node may have gone before this coordinator came.
+        if let Standing::Back(.., Ending::Lost { process, .. }) = &report.standing {
+            self.note_departure(&process.host);
+        }
         // etcd may have the next round already.
         let Some(last) = self.last.as_mut().filter(|_| self.proposal.is_none()) else { return };
         let deadline = after(now, self.rules.terms.silence.saturating_add(self.rules.grace));
