@@ -358,3 +358,18 @@ async fn the_status_and_the_stacks_of_a_local_job_are_at_its_own_store() {
     let output = start("-n 1 --job mine", "$0 status; $0 stacks; true").finish().await.success();
     assert_says(output, &["job \"mine\": running on 1 node, with 1 rank", "[0] rank 0 on "]);
 }
+
+#[tokio::test]
+async fn ranks_that_raise_the_same_exception_a_moment_apart_have_failed_alike() {
+    let script = "init; meet a; sleep 0.$RANK; raise \"KeyError: 'labels'\"";
+    let said = start("-n 3", script).finish().await.failure(1);
+    assert_says(report(&said), &["root cause: ranks 0-2 failed alike"]);
+}
+
+#[tokio::test]
+async fn a_traceback_that_every_rank_has_handled_does_not_hide_a_crash() {
+    let script = "init; (raise 'ModuleNotFoundError: triton'); meet a
+        [ $RANK = 2 ] && kill -SEGV $$; exec sleep 99";
+    let said = start("-n 4", script).finish().await.failure(139);
+    assert_says(report(&said), &[&format!("{}was killed by signal: 11", root_cause(2))]);
+}

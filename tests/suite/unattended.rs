@@ -111,6 +111,32 @@ async fn a_newcomer_with_a_broken_environment_costs_no_restart() {
 }
 
 #[tokio::test]
+async fn a_newcomer_that_cannot_reach_a_server_or_its_peers_costs_no_restart() {
+    for error in ["ConnectionRefusedError: Connection refused", "Gloo connectFullMesh failed"] {
+        let job = Job::new("--nodes 1:2 --settle 50ms --grace 100ms", &[]).await;
+        let mut first = job.node("first", "");
+        until_printed(&mut first, "0 0 0/1").await;
+        let _newcomer = job.node("newcomer", &format!("echo {error} >&2; exit 1"));
+        until_printed(&mut first, "2 0 0/1").await;
+    }
+}
+
+#[tokio::test]
+async fn a_spare_that_exits_with_a_fatal_code_at_once_gives_way_to_the_next() {
+    let job = Job::new("--nodes 2 --restarts 2 --fatal-exit-codes 2", &[]).await;
+    let mut good = job.node("good", "");
+    job.until_status_has("1 of 2").await;
+    let _bad = job.node("bad", "until [ -e spares ]; do sleep 0.02; done; exit 3");
+    until_printed(&mut good, "0 0 0/2").await;
+    let _broken = job.node("broken", "exit 2");
+    job.until_status_has("1 spare").await;
+    let mut healthy = job.node("healthy", "");
+    job.until_status_has("2 spares").await;
+    job.touch("spares");
+    until_printed(&mut healthy, "3 2 1/2").await;
+}
+
+#[tokio::test]
 async fn a_newcomer_that_cannot_start_the_program_costs_no_restart_either() {
     let job = Job::new("--nodes 1:2 --settle 50ms", &[]).await;
     let mut first = job.node("first", "");
@@ -196,7 +222,7 @@ async fn a_node_that_fails_its_health_check_gets_no_rank() {
     until_printed(&mut c, "1 1 0/1").await;
     until_said(&mut b, why).await;
     let checked = std::fs::read_to_string(job.folder.path().join("checked")).unwrap();
-    assert_eq!(["b", "c"].map(|node| checked.matches(node).count()), [2, 2], "{checked}");
+    assert_eq!(["b", "c"].map(|node| checked.matches(node).count()), [2, 1], "{checked}");
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 mod timers;
 
 use std::ffi::OsString;
-use std::future::{pending, poll_fn};
+use std::future::poll_fn;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net;
 use std::path::{Path, PathBuf};
@@ -45,8 +45,14 @@ pub(crate) enum Letter {
 impl Inbox {
     pub(crate) fn open() -> io::Result<Self> {
         let folder = temporary("musterpoint");
-        let (socket, pipe, timers, timer, variables) = Default::default();
-        let mut inbox = Self { folder, socket, pipe, timers, timer, variables };
+        let mut inbox = Self {
+            folder,
+            socket: None,
+            pipe: None,
+            timers: Timers::default(),
+            timer: Timer::default(),
+            variables: Vec::new(),
+        };
         let path = inbox.folder.join("socket");
         match make_private(inbox.folder.clone()).and_then(|_| open_socket(&path)) {
             Ok(socket) => {
@@ -86,7 +92,6 @@ impl Inbox {
                     }
                 }
                 () = poll_fn(|cx| self.timer.poll_at(cx, deadline)) => {}
-                else => pending().await,
             }
         }
     }

@@ -141,7 +141,8 @@ impl Processes {
     }
 
     /// Signals the process whose timer has expired, if that is one of the round's.
-    pub(crate) fn expire(&self, Expired { pid, scope, signal }: Expired) {
+    pub(crate) fn expire(&self, timer: Expired) {
+        let Expired { pid, signal, .. } = timer;
         let is_below = |worker: &(&Pid, &usize)| {
             tree::with_descendants(*worker.0).iter().any(|process| process.pid == pid)
         };
@@ -150,11 +151,9 @@ impl Processes {
         else {
             return;
         };
-        self.table
-            .lock()
-            .get_mut(worker)
-            .into_iter()
-            .for_each(|w| w.expired_timer = Some(scope.clone()));
+        if let Some(worker) = self.table.lock().get_mut(worker) {
+            worker.expired_timer = Some((timer, Instant::now()));
+        }
         _ = kill(pid, signal);
     }
 

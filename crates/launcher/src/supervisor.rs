@@ -226,7 +226,7 @@ impl Supervisor {
         let last = self.last_round.replace(info.clone());
         // A spare may have waited for weeks since its last check.
         if info.id.number != last.as_ref().map_or(0, |last| last.id.number.saturating_add(1)) {
-            self.health.check(&mut self.context, now);
+            self.health.check_unless_fresh(&mut self.context, now);
         }
         self.report_exclusions(
             last.as_ref().map_or(&[], |last| &last.faults.exclusions),

@@ -16,31 +16,43 @@ const PROBATION: Duration = Duration::from_secs(60);
 
 /// `age` is for how long the round has run.
 pub(crate) fn blame(verdict: &Verdict, own: &Placement, policy: &Policy, age: Duration) -> Blame {
-    let is_new = |node: usize| {
-        own.round.faults.newcomers.contains(node)
+    let faults = &own.round.faults;
+    let is_fatal = !verdict.own_exit_codes.is_disjoint(&policy.fatal_exit_codes);
+    let is_new = |&node: &usize| {
+        // The spare of a node that has just been excluded may only have met the same fault. But
+        // that one was not fatal.
+        let may_inherit = faults.vacated_rank() == Some(node) && !is_fatal;
+        faults.newcomers.contains(node)
             && age.saturating_sub(verdict.quiet_time()) < PROBATION
+            && !may_inherit
     };
-    let suspects = suspects(&verdict.finding).unwrap_or_default();
-    let ranks = suspects.iter().flat_map(|ranks| within(0..own.layout.size(), ranks));
-    let nodes =
-        Vec::from_iter(BTreeSet::from_iter(ranks.filter_map(|rank| own.layout.node_of(rank))));
+    let nodes_of = |ranks: &Ranks| {
+        let nodes = within(0..own.layout.size(), ranks).filter_map(|rank| own.layout.node_of(rank));
+        BTreeSet::from_iter(nodes)
+    };
+    let suspects = BTreeSet::from_iter(suspects(&verdict.finding).iter().flat_map(nodes_of));
     let is_hardware =
         verdict.culprit.as_ref().is_some_and(|worker| worker.symptom == Symptom::Hardware);
-    match nodes[..] {
+    match Vec::from_iter(suspects)[..] {
         // Its broken environment may well exit with a code that would end the job.
-        [first, ..] if nodes.iter().copied().all(is_new) => Blame::Node(first, NodeFault::Newcomer),
-        _ if !verdict.own_exit_codes.is_disjoint(&policy.fatal_exit_codes) => Blame::Fatal,
+        ref all @ [first, ..] if all.iter().all(is_new) => Blame::Node(first, NodeFault::Newcomer),
+        _ if is_fatal => Blame::Fatal,
         [node] if is_hardware => Blame::Node(node, NodeFault::Hardware),
         [node] => Blame::Node(node, NodeFault::Unspecified),
+        // When ranks only complain of each other, the node that is new is all that has changed.
+        [] if let Some(node) = nodes_of(&verdict.failed()).into_iter().find(is_new) => {
+            Blame::Node(node, NodeFault::Newcomer)
+        }
         _ => Blame::Nobody,
     }
 }
 
-/// Every rank that may be at fault, unless that could be any.
-fn suspects(finding: &Finding) -> Option<[Ranks; 2]> {
-    let named = match &finding.cause {
-        Cause::FailedAlike(ranks) => ranks.clone(),
-        _ => Ranks::from_iter([finding.rank?]),
+/// Sets that have every rank which may be at fault. There is none if that could be any.
+fn suspects(finding: &Finding) -> Vec<Ranks> {
+    let named = match (&finding.cause, finding.rank) {
+        (Cause::FailedAlike(ranks), _) => ranks.clone(),
+        (_, Some(rank)) => Ranks::from_iter([rank]),
+        (_, None) => return Vec::new(),
     };
     let others = match &finding.doubt {
         Some(Doubt::FailedToo(rank) | Doubt::LeftBefore(rank) | Doubt::Unrecognised(rank)) => {
@@ -51,6 +63,9 @@ fn suspects(finding: &Finding) -> Option<[Ranks; 2]> {
             | Doubt::SameMoment(ranks)
             | Doubt::MissingToo(ranks)
             | Doubt::SamePlace(ranks)
+            | Doubt::SeveralPlaces(ranks)
+            | Doubt::Unreadable(ranks)
+            | Doubt::MayBeAboutPeer(ranks)
             | Doubt::MayUseAnotherStore(ranks),
         ) => ranks.clone(),
         // These point at no other rank, or at one that has only complained.
@@ -59,10 +74,8 @@ fn suspects(finding: &Finding) -> Option<[Ranks; 2]> {
             Doubt::LostConnectionBefore(_)
             | Doubt::HangsButComplained(_)
             | Doubt::MayHaveHandled
-            | Doubt::SeveralPlaces
-            | Doubt::Unreadable
-            | Doubt::NotAlike(_)
-            | Doubt::MayBeInSubgroup,
+            | Doubt::OneHasEnded
+            | Doubt::NotAlike(_),
         ) => Ranks::default(),
         Some(
             Doubt::AnotherMayHang
@@ -71,8 +84,9 @@ fn suspects(finding: &Finding) -> Option<[Ranks; 2]> {
             | Doubt::NobodyHasSaid
             | Doubt::NoWordFromNodes(_)
             | Doubt::MayBeCutOff
+            | Doubt::MayBeInSubgroup
             | Doubt::AllLostTouch,
-        ) => return None,
+        ) => return Vec::new(),
     };
-    Some([named, others])
+    vec![named, others]
 }

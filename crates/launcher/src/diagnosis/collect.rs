@@ -14,6 +14,7 @@ use super::cgroup::oom_kills;
 use super::evidence::{Exit, ExitReport, Survey};
 use super::flight_recorder::FlightRecorder;
 use super::symptom::{LastWords, Symptom};
+use crate::inbox::Expired;
 use crate::process::table::{Worker, Workers};
 use crate::process::tree;
 use crate::text::cut;
@@ -25,6 +26,10 @@ const EXIT_AFTER_EOF: Duration = Duration::from_millis(250);
 const QUOTED: usize = 8;
 /// A worker that runs on for this long after its group has failed has dealt with that.
 const LOST_PEERS_HOLD_FOR: Duration = Duration::from_secs(30);
+/// The most that a process usually takes from its exception to its exit.
+const EXIT_TIME: Duration = Duration::from_secs(30);
+/// The same from its timer's signal, if it has a handler for that.
+const TIMER_EXIT_TIME: Duration = Duration::from_secs(3);
 const MAX_PATH_SHOWN: usize = 400;
 const MAX_ERROR_FILE_LEN: u64 = 1 << 20;
 
@@ -72,8 +77,16 @@ pub(crate) fn read_files(
 
 /// Its last words, with what its library has said of other ranks.
 pub(crate) fn last_words(worker: &Worker, recorded: Option<String>) -> (LastWords, Option<Ranks>) {
-    let mut words = LastWords::read(&worker.transcript.tail(), recorded);
     let end = worker.exit.map_or_else(Instant::now, |(_, at)| at);
+    let mut words = LastWords::read(&worker.transcript.tail(), recorded.clone());
+    let recent = worker.transcript.recent_tail(end.checked_sub(EXIT_TIME));
+    let recent = LastWords::read(&recent, recorded);
+    words.is_exception_old = words.exception.is_some() && recent.exception.is_none();
+    let own_exit = worker.exit.filter(|_| !worker.is_stopped);
+    // It has handled that exception, and has ended for another reason.
+    if words.is_exception_old && own_exit.is_some_and(|(exit, _)| !exit.may_be_exception()) {
+        words = LastWords { lines: words.lines, ..recent };
+    }
     // An exception of another kind shows that it has got past that failure.
     let is_cause = |(_, at): &&(Ranks, Instant)| {
         end < *at + LOST_PEERS_HOLD_FOR && (words.exception.is_none() || !words.symptom.is_own())
@@ -171,6 +184,12 @@ impl StoreView {
         // A shell between the launcher and the script passes SIGKILL on as a code.
         let is_killed = exit.is_some_and(|(exit, _)| exit.shell_code() == 128 + SIGKILL as u8);
         let is_sigpipe = exit.is_some_and(|(exit, _)| exit.signal() == Some(SIGPIPE as i32));
+        // A process can take long to die of a signal, as when it dumps core.
+        let is_cause = |(timer, at): &&(Expired, Instant)| {
+            exit.is_some_and(|(exit, ended_at)| {
+                exit.shell_code() == 128 + timer.signal as u8 || ended_at < *at + TIMER_EXIT_TIME
+            })
+        };
         ExitReport {
             rank: worker.rank,
             pid: worker.pid.as_raw().unsigned_abs(),
@@ -184,10 +203,15 @@ impl StoreView {
                 symptom => symptom,
             },
             exception: words.exception,
+            is_exception_old: words.is_exception_old,
             accusation: words.accusation,
             stderr: words.lines,
             missed,
-            expired_timer: worker.expired_timer.clone(),
+            expired_timer: worker
+                .expired_timer
+                .as_ref()
+                .filter(is_cause)
+                .map(|(timer, _)| timer.scope.clone()),
             has_oom_kill,
             dump,
         }
@@ -199,6 +223,47 @@ mod tests {
     use nix::unistd::Pid;
 
     use super::*;
+    use crate::output::Stream;
+
+    /// The report on a worker that has printed a traceback, and then to stdout at these seconds.
+    fn after_traceback(prints: &[u64], (exit, at): (Exit, u64), timer: Option<u64>) -> ExitReport {
+        let (mut workers, start) = (Workers::default(), Instant::now());
+        let time = |seconds| start + Duration::from_secs(seconds);
+        workers.add(0, Pid::this(), Default::default(), Default::default());
+        let worker = &mut workers.all[0];
+        let traceback = b"Traceback (most recent call last):\n  File\nConnectionError: x\n";
+        worker.transcript.note(Stream::Stderr, traceback, start);
+        prints.iter().for_each(|&at| worker.transcript.note(Stream::Stdout, b"step\n", time(at)));
+        worker.exit = Some((exit, time(at)));
+        let expired = || Expired { pid: Pid::this(), scope: "slow".into(), signal: SIGKILL };
+        worker.expired_timer = timer.map(|at| (expired(), time(at)));
+        StoreView::default().reports(&workers, Vec::new(), None).remove(0)
+    }
+
+    #[test]
+    fn an_exception_that_a_worker_has_outlived_is_not_its_ending() {
+        let (code_1, code_2, segfault) = (Exit(1 << 8), Exit(2 << 8), Exit(11));
+        for (prints, end, is_kept, is_old) in [
+            (&[1][..], (code_2, 1), true, false),
+            (&[1, 2], (code_2, 2), false, false),
+            (&[], (segfault, 60), false, false),
+            // It may have been slow to exit.
+            (&[1, 2], (code_1, 2), true, true),
+        ] {
+            let report = after_traceback(prints, end, None);
+            assert_eq!((report.exception.is_some(), report.is_exception_old), (is_kept, is_old));
+            assert_eq!(report.symptom.is_own(), !is_kept);
+        }
+    }
+
+    #[test]
+    fn a_timer_that_a_worker_has_outlived_is_not_its_ending() {
+        for (end, is_cause) in
+            [((Exit(1 << 8), 1), true), ((Exit(9), 9), true), ((Exit(1 << 8), 9), false)]
+        {
+            assert_eq!(after_traceback(&[], end, Some(0)).expired_timer.is_some(), is_cause);
+        }
+    }
 
     #[test]
     fn the_stores_clock_may_show_any_time() {

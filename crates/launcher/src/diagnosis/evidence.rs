@@ -7,6 +7,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use musterpoint_proto::status::Ranks;
+use nix::sys::signal::SIGABRT;
 use serde::{Deserialize, Serialize};
 
 use super::symptom::{Accusation, Symptom};
@@ -41,6 +42,8 @@ pub(crate) struct ExitReport {
     pub(crate) has_returned: bool,
     pub(crate) symptom: Symptom,
     pub(crate) exception: Option<String>,
+    /// Whether it has gone on for a while after that, and so may have handled it.
+    pub(crate) is_exception_old: bool,
     pub(crate) accusation: Option<Accusation>,
     pub(crate) stderr: Vec<String>,
     /// The ranks that our library has said it failed for.
@@ -89,6 +92,11 @@ impl Exit {
 
     pub(crate) fn signal(self) -> Option<i32> {
         ExitStatus::from_raw(self.0).signal()
+    }
+
+    /// Whether an exception that nothing has caught ends a process so, in Python or in C++.
+    pub(crate) fn may_be_exception(self) -> bool {
+        [1, 128 + SIGABRT as u8].contains(&self.shell_code())
     }
 
     /// The exit code, or 128 plus the signal.

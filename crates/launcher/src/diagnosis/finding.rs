@@ -59,8 +59,9 @@ pub(super) enum Doubt {
     MayUseAnotherStore(Ranks),
     MissingToo(Ranks),
     NoneStandsOut,
-    SeveralPlaces,
-    Unreadable,
+    /// With the ranks that are as likely.
+    SeveralPlaces(Ranks),
+    Unreadable(Ranks),
     SamePlace(Ranks),
     NobodyHasSaid,
     NoWordFromNodes(Ranks),
@@ -69,6 +70,9 @@ pub(super) enum Doubt {
     NotAlike(Ranks),
     MayBeInSubgroup,
     AllLostTouch,
+    /// These ranks have lost a plain connection.
+    MayBeAboutPeer(Ranks),
+    OneHasEnded,
 }
 
 impl Finding {
@@ -153,10 +157,10 @@ impl fmt::Display for Doubt {
             }
             Self::MissingToo(ranks) => write!(f, "the same holds for {}", ranks_text(ranks)),
             Self::NoneStandsOut => write!(f, "no rank stands out from the others"),
-            Self::SeveralPlaces => {
+            Self::SeveralPlaces(_) => {
                 write!(f, "the ranks are in several places, and this is only the least common")
             }
-            Self::Unreadable => write!(f, "its stack cannot be read"),
+            Self::Unreadable(_) => write!(f, "its stack cannot be read"),
             Self::SamePlace(ranks) => write!(f, "in the same place: {}", ranks_text(ranks)),
             Self::NobodyHasSaid => write!(f, "no launcher has said which"),
             Self::NoWordFromNodes(nodes) => write!(f, "no word has come from node {nodes}"),
@@ -169,6 +173,16 @@ impl fmt::Display for Doubt {
             }
             Self::AllLostTouch => {
                 write!(f, "every rank has lost touch with another, and this was only the first")
+            }
+            Self::MayBeAboutPeer(ranks) => {
+                write!(
+                    f,
+                    "the connection that {} lost may have been to another rank",
+                    ranks_text(ranks)
+                )
+            }
+            Self::OneHasEnded => {
+                write!(f, "only one has exited, and the others may have handled that")
             }
             Self::MayBeCutOff => write!(f, "it may be this side that is cut off"),
         }

@@ -27,7 +27,9 @@ pub(super) fn judge(groups: &[StackGroup], missing: &Ranks) -> Finding {
     // A rank that has succeeded is needed by nobody, or the others would have failed for its loss.
     let busy: Vec<_> =
         busy.into_iter().filter(|group| !matches!(group.location, Location::Exited(_))).collect();
+    let suspended = Vec::from_iter(busy.iter().filter(|group| group.location.is_suspended()));
     let (suspects, is_clear) = match (&waiting[..], &busy[..]) {
+        _ if let [only] = suspended[..] => (*only, true),
         // On a GPU, ranks wait at whichever line of their own needs a result, such as `.item()`.
         ([odd], [rest]) if odd.ranks.len() < rest.ranks.len() => (*odd, false),
         ([_, ..], [only]) => (*only, true),
@@ -40,9 +42,13 @@ pub(super) fn judge(groups: &[StackGroup], missing: &Ranks) -> Finding {
             return sole.map_or(unclear, |sole| blame(sole, None));
         }
     };
+    let likely = if busy.len() > 1 || waiting.is_empty() { &busy } else { &waiting };
+    let tied = likely.iter().filter(|group| !is_clear && group.ranks.len() == suspects.ranks.len());
+    let ranks = tied.chain([&suspects]).flat_map(|group| group.ranks.iter());
+    let ranks = some_of(ranks).unwrap_or_default();
     let doubt = match suspects.location {
-        _ if !is_clear => Some(Doubt::SeveralPlaces),
-        Location::Unreadable { .. } => Some(Doubt::Unreadable),
+        _ if !is_clear => Some(Doubt::SeveralPlaces(ranks)),
+        Location::Unreadable { .. } => Some(Doubt::Unreadable(ranks)),
         _ => some_of(suspects.ranks.iter().skip(1)).map(Doubt::SamePlace),
     };
     blame(suspects, doubt)
@@ -69,33 +75,48 @@ mod tests {
     use crate::diagnosis::stacks::group;
 
     /// A letter for each rank: capitals are collectives, `.` has finished, and the rest is own code.
-    fn judged(places: &str, missing: &[usize]) -> (Option<usize>, bool) {
+    /// `z` is suspended.
+    fn finding(places: &str, missing: &[usize]) -> Finding {
         let sample = places.chars().enumerate().map(|(rank, letter)| {
             let file = if letter.is_uppercase() { "torch/distributed/c10d.py" } else { "train.py" };
             let frames = Location::Frames {
                 frames: vec![format!("{letter} ({file}:1)")],
                 own_frame: 0,
-                is_suspended: false,
+                is_suspended: letter == 'z',
             };
             (
                 if letter == '.' { Location::Exited(Exit(0)) } else { frames },
                 Ranks::from_iter([rank]),
             )
         });
-        let finding = judge(
+        judge(
             &group([("host", 0..places.len(), sample.collect())].into_iter()),
             &missing.iter().copied().collect(),
-        );
+        )
+    }
+
+    fn judged(places: &str, missing: &[usize]) -> (Option<usize>, bool) {
+        let finding = finding(places, missing);
         (finding.rank, finding.doubt.is_none())
     }
 
     #[test]
     fn the_rank_that_the_others_wait_for_is_named() {
-        for places in ["AAxA", "BAxA", "aaxa", "..x", "A.x"] {
+        for places in ["AAxA", "BAxA", "aaxa", "..x", "A.x", "abz"] {
             assert_eq!(judged(places, &[]), (Some(2), true), "{places}");
         }
         assert_eq!(judged("Ax", &[]), (Some(1), true));
         assert_eq!(judged("aaaa", &[3]), (Some(3), true));
+    }
+
+    #[test]
+    fn a_tie_lists_every_rank_that_is_as_likely() {
+        for (places, ranks) in
+            [("ab", &[0, 1][..]), ("AxyA", &[1, 2]), ("ABAA", &[1]), ("aabbb.cc", &[0, 1, 6, 7])]
+        {
+            let expected = Doubt::SeveralPlaces(ranks.iter().copied().collect());
+            assert_eq!(finding(places, &[]).doubt, Some(expected), "{places}");
+        }
     }
 
     #[test]

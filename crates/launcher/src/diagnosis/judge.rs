@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::evidence::ExitReport;
+use super::evidence::{Exit, ExitReport};
 use super::finding::{Cause, Doubt, Finding, some_of};
 use super::symptom::Symptom;
 
@@ -51,23 +51,35 @@ pub(super) fn judge(workers: &[ExitReport]) -> Option<Finding> {
             let earlier = unrecognised.filter(|other| !is_clearly_before(earliest, other));
             failure(culprit, earlier.map(obscure).or(doubt))
         }
+        // A plain connection may have been to any server, and then that rank has only finished.
+        (None, Some(quitter), None) if with(Symptom::LostPeer).is_empty() => {
+            failure(first, Some(Doubt::LeftBefore(quitter.rank)))
+        }
         (None, Some(quitter), _) => {
             let others = some_of(quitters[1..].iter().map(|other| other.rank)).map(Doubt::LeftToo);
             quit(quitter, others.or(unrecognised.map(obscure)))
         }
         (None, None, Some(culprit)) => failure(culprit, Some(obscure(culprit))),
-        (None, None, None) => unheard_of(workers).unwrap_or_else(|| {
-            let culprit = with(Symptom::LostConnection).first().copied().unwrap_or(first);
-            // With nobody else to lose, the connection was to some other server.
-            let is_sole = culprit.symptom == Symptom::LostConnection
-                && with(Symptom::LostConnection).len() == 1
-                && culprit.rank == first.rank
-                && (failed.len() > 1 || workers.len() == 1);
-            let is_everyone = failed.len() == workers.len() && failed.len() > 1;
-            let doubt = if is_everyone { Doubt::AllLostTouch } else { Doubt::AnotherMayHang };
-            failure(culprit, (!is_sole).then_some(doubt))
-        }),
+        (None, None, None) => unheard_of(workers).unwrap_or_else(|| complaints(&failed, workers)),
     })
+}
+
+/// Every rank that has failed has lost a peer or a connection, and no other has left.
+fn complaints(failed: &[&ExitReport], workers: &[ExitReport]) -> Finding {
+    let plain = failed.iter().copied().filter(|w| w.symptom == Symptom::LostConnection);
+    let plain = Vec::from_iter(plain);
+    let culprit = plain.first().unwrap_or(&failed[0]);
+    let is_first = !plain.is_empty() && culprit.rank == failed[0].rank;
+    let doubt = match plain.len() {
+        // With nobody else to lose, the connection was to some other server.
+        1 if is_first && (failed.len() > 1 || workers.len() == 1) => None,
+        count if is_first && count < workers.len() => {
+            some_of(plain.iter().map(|worker| worker.rank)).map(Doubt::MayBeAboutPeer)
+        }
+        _ if failed.len() == workers.len() && failed.len() > 1 => Some(Doubt::AllLostTouch),
+        _ => Some(Doubt::AnotherMayHang),
+    };
+    failure(culprit, doubt)
 }
 
 /// The rank that the first failure's exception lists.
@@ -101,11 +113,12 @@ fn missed(failed: &[&ExitReport], workers: &[ExitReport]) -> Option<Finding> {
 
 /// Most ranks have raised what the first has, apart from its numbers. Some may have been stopped since.
 fn alike(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
+    let has_ended_of_it = first.exit.is_some_and(Exit::may_be_exception);
     let shape = |worker: &ExitReport| {
-        let exception = worker
-            .exception
-            .as_ref()
-            .filter(|_| matches!(worker.symptom, Symptom::Own | Symptom::Memory))?;
+        // Ranks often print the same traceback at their start, and go on.
+        let is_handled = !worker.has_failed() && (worker.is_exception_old || !has_ended_of_it);
+        let is_own = matches!(worker.symptom, Symptom::Own | Symptom::Memory);
+        let exception = worker.exception.as_ref().filter(|_| is_own && !is_handled)?;
         Some(exception.replace(|c: char| c.is_ascii_digit(), ""))
     };
     let common = Some(shape(first)?);
@@ -113,7 +126,9 @@ fn alike(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
         workers.iter().partition(|worker| shape(worker) == common);
     let ranks = |workers: &[&ExitReport]| some_of(workers.iter().map(|worker| worker.rank));
     let cause = Cause::FailedAlike(ranks(&same).filter(|_| same.len() > others.len().max(1))?);
-    Some(Finding { rank: None, cause, doubt: ranks(&others).map(Doubt::NotAlike) })
+    let is_alone = same.iter().filter(|worker| worker.has_failed()).count() == 1;
+    let doubt = ranks(&others).map(Doubt::NotAlike);
+    Some(Finding { rank: None, cause, doubt: doubt.or(is_alone.then_some(Doubt::OneHasEnded)) })
 }
 
 /// Holds what the stacks of a hang suggest against the workers' last words, in the order of [`judge`].
@@ -163,7 +178,10 @@ fn among_ties<'a>(own: &[&'a ExitReport]) -> (&'a ExitReport, Option<Doubt>) {
 /// A rank that was still there when the others gave up on it.
 fn unheard_of(workers: &[ExitReport]) -> Option<Finding> {
     let stopped = workers.iter().filter(|worker| worker.exit.is_none());
-    if let Some(raiser) = stopped.clone().find(|w| w.exception.is_some() && w.symptom.is_own()) {
+    let mut raisers = stopped.clone().filter(|w| w.exception.is_some() && w.symptom.is_own());
+    // Several with an old exception have all handled it.
+    let is_sole = raisers.clone().count() == 1;
+    if let Some(raiser) = raisers.find(|worker| is_sole || !worker.is_exception_old) {
         return Some(Finding::of(
             raiser.rank,
             Cause::PrintedException,
@@ -191,10 +209,9 @@ fn quit(worker: &ExitReport, doubt: Option<Doubt>) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::diagnosis::evidence::Exit;
 
     /// A word for each rank: its exit code or `-` if it was stopped, when it left in milliseconds,
-    /// and a letter for a lost peer, a lost connection, an exception, one of the hardware, one that
+    /// and a letter for a lost peer, a lost connection, an exception, an old one, one of the hardware, one that
     /// is not recognised, one that accuses rank 1, a library that has missed rank 1, a
     /// timer that has expired, or never having come.
     fn workers(ranks: &str) -> Vec<ExitReport> {
@@ -212,7 +229,8 @@ mod tests {
                     "h" => Symptom::Hardware,
                     _ => Symptom::Own,
                 },
-                exception: ["e", "h"].contains(&mark).then(|| format!("boom {rank}")),
+                exception: ["e", "h", "o"].contains(&mark).then(|| format!("boom {rank}")),
+                is_exception_old: mark == "o",
                 accusation: (mark == "a").then(|| (1, "no space".into())),
                 missed: (mark == "m").then(|| [1].into_iter().collect()),
                 expired_timer: (mark == "t").then(String::new),
@@ -245,6 +263,8 @@ mod tests {
             ("1/5/a 1/50/a -//", 1),
             ("1/5/m -//n 1/6/m", 1),
             ("1/5/m 0/9/ 0/1/", 1),
+            ("-//o 1/5/o -//o", 1),
+            ("-//e 139/5/e -//e", 1),
         ] {
             assert_eq!(judged(ranks), (culprit, true), "{ranks}");
         }
@@ -268,6 +288,8 @@ mod tests {
             ("1/50/p -//n -//", 1),
             ("-// 1/50/p -//", 1),
             ("-// 1/50/c", 1),
+            ("0/5/ 1/500/c", 1),
+            ("-//o 1/50/p -//o", 1),
             ("1/5/m -//p -//", 1),
             ("1/5/m 1/900/m 1/6/m", 1),
             ("-// 137/5/t 1/50/p", 1),
@@ -278,9 +300,12 @@ mod tests {
 
     #[test]
     fn ranks_that_fail_alike_put_the_blame_on_no_one() {
-        for (ranks, is_certain) in
-            [("1/6/e 1/5/e -//e", true), ("1/5/e 1/900/e", true), ("1/6/e 1/5/e 1/9/p", false)]
-        {
+        for (ranks, is_certain) in [
+            ("1/6/e 1/5/e -//e", true),
+            ("1/5/e 1/900/e", true),
+            ("1/6/e 1/5/e 1/9/p", false),
+            ("-//e 1/5/e -//e", false),
+        ] {
             let finding = judge(&workers(ranks)).unwrap();
             assert_eq!((finding.rank, finding.doubt.is_none()), (None, is_certain), "{ranks}");
         }

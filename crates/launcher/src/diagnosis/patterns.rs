@@ -7,6 +7,10 @@ use super::symptom::Symptom::{
 };
 
 pub(super) const COLLECTIVE_TIMEOUT: &str = "caught collective operation timeout";
+/// NCCL's process group logs this after almost any exception, and it says nothing of the cause.
+pub(super) const EXIT_WARNING: &str = "destroy_process_group() was not called";
+/// The file from which Python calls the collectives of every back end.
+pub(super) const COLLECTIVES: &str = "torch/distributed/distributed_c10d.py";
 
 /// Each of these carries collectives, so what it reports may be about any rank.
 const LIBRARIES: &[&str] = &[
@@ -94,6 +98,8 @@ const PATTERNS: &[Pattern] = &[
         ("gloo/", "RuntimeError: [enforce fail at gloo/transport/tcp/pair.cc:446] op.preamble.length <= op.nbytes"),
         ("NCCL error", "RuntimeError: NCCL error: internal error - please report this issue to the NCCL developers"),
         ("torch.distributed.Dist", "torch.distributed.DistStoreError: words that no release has had yet"),
+        ("ProcessGroupUCC", "RuntimeError: [ProcessGroupUCC] words that no release has had yet"),
+        ("ProcessGroupMPI", "RuntimeError: MPI error in: ProcessGroupMPI.cpp:459, with error code: 75"),
         ("watchdog thread terminated", "what():  Process group watchdog thread terminated with exception: CUDA error: unknown error"),
     ] },
 ];

@@ -138,18 +138,23 @@ async fn locate(process: &ProcessInfo, spawner: &Spawner, deadline: Instant) -> 
         'T' | 't' => "suspended",
         _ => "alive",
     };
+    let is_suspended = matches!(process.state, 'T' | 't');
     match result {
         Ok(frames) => Location::Frames {
             own_frame: frames.iter().position(|frame| !frame.is_in_library()).unwrap_or(0),
             frames: frames.into_iter().map(Frame::describe).collect(),
-            is_suspended: matches!(process.state, 'T' | 't'),
+            is_suspended,
         },
-        Err(reason) => unreadable(&format!("{}, {state}", process.name), reason),
+        Err(reason) => Location::Unreadable {
+            state: format!("{}, {state}", process.name),
+            reason,
+            is_suspended,
+        },
     }
 }
 
 fn unreadable(state: &str, reason: String) -> Location {
-    Location::Unreadable { state: state.into(), reason }
+    Location::Unreadable { state: state.into(), reason, is_suspended: false }
 }
 
 async fn frames(pid: Pid, spawner: &Spawner, deadline: Instant) -> Result<Vec<Frame>, String> {

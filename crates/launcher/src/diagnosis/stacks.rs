@@ -25,6 +25,7 @@ pub(crate) enum Location {
     Unreadable {
         state: String,
         reason: String,
+        is_suspended: bool,
     },
     Exited(Exit),
 }
@@ -41,6 +42,11 @@ pub(super) struct StackGroup {
 }
 
 impl Location {
+    pub(super) fn is_suspended(&self) -> bool {
+        use Location::*;
+        matches!(self, Frames { is_suspended: true, .. } | Unreadable { is_suspended: true, .. })
+    }
+
     /// The same, with only the innermost frame of the user's own code.
     pub(super) fn innermost(&self) -> Self {
         let mut location = self.clone();
@@ -97,7 +103,9 @@ pub(super) fn describe(groups: &[StackGroup]) -> String {
             Location::Frames { frames, is_suspended, .. } => {
                 is_suspended.then(|| "suspended".into()).into_iter().chain(frames.clone()).collect()
             }
-            Location::Unreadable { state, reason } => vec![format!("{state}; no stack: {reason}")],
+            Location::Unreadable { state, reason, .. } => {
+                vec![format!("{state}; no stack: {reason}")]
+            }
             Location::Exited(exit) => vec![exit.to_string()],
         };
         let hosts = first_few(hosts.iter().map(|host| printable(host)), hosts.len());

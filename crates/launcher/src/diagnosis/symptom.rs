@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::patterns::{COLLECTIVE_TIMEOUT, meaning_of};
+use super::patterns::{COLLECTIVE_TIMEOUT, COLLECTIVES, EXIT_WARNING, meaning_of};
 use crate::text::cut;
 
 const TRACEBACK: &str = "Traceback (most recent call last):";
@@ -40,6 +40,8 @@ pub(crate) type Accusation = (usize, String);
 pub(crate) struct LastWords {
     pub(crate) symptom: Symptom,
     pub(super) exception: Option<String>,
+    /// Stderr alone does not show this.
+    pub(super) is_exception_old: bool,
     pub(super) accusation: Option<Accusation>,
     pub(super) lines: Vec<String>,
 }
@@ -52,6 +54,10 @@ impl Symptom {
 }
 
 impl LastWords {
+    pub(crate) fn has_fresh_exception(&self) -> bool {
+        self.exception.is_some() && !self.is_exception_old
+    }
+
     /// Whether NCCL has timed out, which makes every rank's flight recorder write a dump.
     pub(crate) fn is_collective_timeout(&self) -> bool {
         self.exception.iter().chain(&self.lines).any(|line| line.contains(COLLECTIVE_TIMEOUT))
@@ -70,14 +76,16 @@ impl LastWords {
 
         let mut message = match raised {
             Some(at) => {
-                let own = lines[at..end].iter().copied().take_while(|line| !line.contains(ABORT));
+                let is_own = |line: &&str| !line.contains(ABORT) && !is_logged_remark(line);
+                let own = lines[at..end].iter().copied().take_while(is_own);
                 own.chain(causes(&lines[..at])).collect()
             }
-            None => shown.to_vec(),
+            None => Vec::from_iter(shown.iter().copied().filter(|l| !l.contains(EXIT_WARNING))),
         };
         message.extend(recorded.iter().flat_map(|text| text.lines()));
-        let (meaning, accusation) =
-            (meaning_of(&message), raised.and_then(|at| accusation(&lines[at..])));
+        let is_from_collective = raised.is_some_and(|at| is_from_collective(&lines[..=at]));
+        let meaning = meaning_of(&message).or(is_from_collective.then_some(Symptom::Unrecognised));
+        let accusation = raised.and_then(|at| accusation(&lines[at..]));
         // A watchdog logs a device's error, and then ends the process with no exception.
         let logged = || shown.iter().rfind(|line| meaning_of(&[line]).is_some_and(Symptom::is_own));
         let printed = raised.map(|at| &lines[at]).or_else(logged).copied();
@@ -91,6 +99,7 @@ impl LastWords {
             exception: exception.map(|line| {
                 cut(line.trim_start().trim_start_matches(ABORT_MESSAGE).trim_start(), EXCEPTION_LEN)
             }),
+            is_exception_old: false,
             accusation,
             lines: shown.iter().map(|line| cut(line, LINE_LEN)).collect(),
         }
@@ -112,6 +121,21 @@ fn last_exception(lines: &[&str]) -> Option<usize> {
     };
     // Warnings at exit can push an exception far up. One that is further up still has been handled.
     last.filter(|&at| lines.len() - at <= 10 * LINES_SHOWN)
+}
+
+/// A warning or a note in the form of PyTorch's C++ log, as in `[rank0]:[W102 09:17:44.1 a.cpp:9] …`.
+fn is_logged_remark(line: &str) -> bool {
+    let line =
+        line.strip_prefix("[rank").and_then(|rest| rest.split_once("]:")).map_or(line, |l| l.1);
+    matches!(line.as_bytes(), [b'[', b'W' | b'I', b' ' | b'0'..=b'9', ..])
+}
+
+/// Whether the exception on the last line is one that a back end has raised in a collective.
+fn is_from_collective(lines: &[&str]) -> bool {
+    let [traceback @ .., exception] = lines else { return false };
+    let mut frames = traceback.iter().rev().take_while(|line| line.starts_with(' '));
+    let innermost = frames.find(|line| line.trim_start().starts_with("File "));
+    exception.starts_with("RuntimeError") && innermost.is_some_and(|at| at.contains(COLLECTIVES))
 }
 
 fn message_after(lines: &[&str], traceback: usize) -> Option<usize> {
@@ -229,6 +253,26 @@ mod tests {
             + &traceback("OSError: [Errno 28] No space left").replacen("):", "): (RANK 3)", 1);
         let words = LastWords::read(&stderr, None);
         assert_eq!(words.accusation, Some((3, "OSError: [Errno 28] No space left".into())));
+    }
+
+    #[test]
+    fn the_warning_at_exit_is_no_part_of_an_ending() {
+        let warning = format!(
+            "[rank0]:[W102 09:17:44.1 ProcessGroupNCCL.cpp:1524] Warning: {EXIT_WARNING}\n"
+        );
+        for ending in
+            [traceback("RuntimeError: DataLoader timed out"), "the download timed out\n".into()]
+        {
+            assert_eq!(LastWords::read(&(ending + &warning), None).symptom, Symptom::Own);
+        }
+    }
+
+    #[test]
+    fn unknown_words_from_within_a_collective_are_not_taken_for_the_ranks_own() {
+        let stderr = traceback("RuntimeError: remote endpoint lost");
+        assert_eq!(LastWords::read(&stderr, None).symptom, Symptom::Own);
+        let stderr = stderr.replace("a.py", "/lib/torch/distributed/distributed_c10d.py");
+        assert_eq!(LastWords::read(&stderr, None).symptom, Symptom::Unrecognised);
     }
 
     #[test]

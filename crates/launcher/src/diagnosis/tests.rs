@@ -75,7 +75,9 @@ impl Liar {
 
     fn place(&mut self) -> Value {
         match self.0.u8(..4) {
-            0 => json!({ "Unreadable": { "state": self.text(), "reason": self.text() } }),
+            0 => {
+                json!({ "Unreadable": { "state": self.text(), "reason": self.text(), "is_suspended": self.0.bool() } })
+            }
             1 => json!({ "Exited": self.0.i32(..) }),
             _ => {
                 let frames = self.list(|liar| liar.text().into());
@@ -96,6 +98,7 @@ impl Liar {
             "symptom": self.pick(["Own", "Hardware", "Unrecognised", "LostConnection", "LostPeer"]),
             "accusation": self.pick([None, None, Some((accused, text))]),
             "exception": self.pick([None, Some(text)]),
+            "is_exception_old": self.0.bool(),
             "missed": self.0.bool().then(|| self.ranks()),
             "expired_timer": self.pick([None, None, None, Some(text)]),
             "has_oom_kill": self.0.bool(),

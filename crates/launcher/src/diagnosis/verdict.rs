@@ -117,18 +117,16 @@ impl Verdict {
             Some(ranks) => Finding::of(ranks.start, Cause::NodeLost(ranks, ending.clone()), doubt),
             None => Finding { rank: None, cause: Cause::RoundEnded(ending.clone()), doubt },
         };
-        let (failed_afterwards, stopped, own_exit_codes, dumps) = Default::default();
-        let (culprit, stale_readers, summary) = (None, None, Summary::Cause);
         Self {
             finding,
             host,
-            culprit,
-            own_exit_codes,
-            dumps,
-            stale_readers,
-            failed_afterwards,
-            stopped,
-            summary,
+            culprit: None,
+            own_exit_codes: BTreeSet::new(),
+            dumps: None,
+            stale_readers: None,
+            failed_afterwards: Ranks::default(),
+            stopped: Ranks::default(),
+            summary: Summary::Cause,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
 use musterpoint_util::{deadline_in, expiry};
@@ -50,8 +50,8 @@ impl Reader {
         if let (false, Ok(pipe)) = (is_at_end, pipe.into_nonblocking_fd()) {
             let start = pending.len();
             _ = File::from(pipe).take(MAX_DRAINED).read_to_end(&mut pending);
-            transcript.note(route.stream, &pending[start..]);
-            transcript.note(route.stream, &[]);
+            transcript.note(route.stream, &pending[start..], Instant::now());
+            transcript.note(route.stream, &[], Instant::now());
         }
         writers.write(Chunk { route, bytes: pending, continues, is_last: true }, None);
     }
@@ -68,7 +68,7 @@ impl Reader {
                 Some(()) = OptionFuture::from(due.map(expiry)) => None,
             };
             if read.is_some() {
-                self.transcript.note(self.route.stream, &pending[start..]);
+                self.transcript.note(self.route.stream, &pending[start..], Instant::now());
             }
             if read > Some(0) && self.scanner.scan(&pending[start..]) {
                 self.transcript.note_progress();

@@ -14,6 +14,7 @@ use nix::unistd::{Pid, getpgid};
 
 use crate::diagnosis::cgroup::oom_kills;
 use crate::diagnosis::evidence::Exit;
+use crate::inbox::Expired;
 use crate::output::Transcript;
 
 #[derive(Clone, Default)]
@@ -42,8 +43,8 @@ pub(crate) struct Worker {
     /// Whether the launcher has told it to stop, and whether it has killed it.
     pub(crate) is_stopped: bool,
     pub(crate) is_killed: bool,
-    /// The name of its own timer for which the launcher has signalled it.
-    pub(crate) expired_timer: Option<String>,
+    /// Its own timer for which the launcher has last signalled it, and when.
+    pub(crate) expired_timer: Option<(Expired, Instant)>,
     /// What its library has said last of other ranks, and when.
     pub(crate) lost_peers: Option<(Ranks, Instant)>,
 }
@@ -69,18 +70,16 @@ impl Workers {
         error_file: PathBuf,
     ) {
         self.by_pid.insert(pid, self.all.len());
-        let (exit, is_stopped, is_killed) = (None, false, false);
-        let (expired_timer, lost_peers) = (None, None);
         self.all.push(Worker {
             rank,
             pid,
             transcript,
             error_file,
-            exit,
-            is_stopped,
-            is_killed,
-            expired_timer,
-            lost_peers,
+            exit: None,
+            is_stopped: false,
+            is_killed: false,
+            expired_timer: None,
+            lost_peers: None,
         });
     }
 

@@ -40,6 +40,7 @@ use super::{
 use crate::diagnosis::collect::{last_words, read_files};
 use crate::diagnosis::evidence::Exit;
 use crate::diagnosis::flight_recorder::{DUMP_POLL_INTERVAL, FlightRecorder};
+use crate::diagnosis::symptom::Symptom;
 use crate::inbox::{Inbox, Letter};
 use crate::output::logs::{self, Logs};
 use crate::output::{Output, PREFIX, Patterns};
@@ -418,11 +419,14 @@ fn worker_end(workers: &mut Workers, rank: usize, exit: Exit) -> WorkerEnd {
     if exit.is_success() {
         return WorkerEnd::Succeeded;
     }
-    match workers.with_rank(rank).map(|worker| last_words(worker, None).0) {
-        Some(words) if words.symptom.is_own() => WorkerEnd::Failed,
-        Some(words) if words.is_collective_timeout() => WorkerEnd::TimedOut,
-        Some(_) => WorkerEnd::Complained,
-        None => WorkerEnd::Failed,
+    let Some(worker) = workers.with_rank(rank) else { return WorkerEnd::Failed };
+    let (words, _) = last_words(worker, None);
+    let raised_at = worker.transcript.stderr_written_at().filter(|_| words.has_fresh_exception());
+    match words.symptom {
+        Symptom::Own | Symptom::Memory => raised_at.map_or(WorkerEnd::Failed, WorkerEnd::Raised),
+        Symptom::Hardware => WorkerEnd::Failed,
+        _ if words.is_collective_timeout() => WorkerEnd::TimedOut,
+        _ => WorkerEnd::Complained,
     }
 }
 

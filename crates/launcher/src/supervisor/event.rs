@@ -78,6 +78,8 @@ pub(crate) enum Event {
 pub(crate) enum WorkerEnd {
     Succeeded,
     Failed,
+    /// It has failed with an exception of its own, and last wrote to stderr at this time.
+    Raised(Instant),
     /// It has failed, and its last words do not put that down to a fault of its own.
     Complained,
     /// The same, for a collective's timeout.

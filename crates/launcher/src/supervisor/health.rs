@@ -11,12 +11,15 @@ use crate::text::cut;
 
 /// The time between a check that has failed and the next.
 pub(super) const RETRY_INTERVAL: Duration = Duration::from_secs(10);
+/// A node that has passed within this time takes a rank with no further check.
+const FRESH_FOR: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Default)]
 pub(super) struct Health {
     step: Step,
     /// What is known of the last check that has ended, if it has failed.
     failure: Option<String>,
+    passed_at: Option<Instant>,
 }
 
 #[derive(Debug, Default)]
@@ -43,6 +46,13 @@ impl Health {
         }
     }
 
+    /// The same for a node that is to take a rank, while the round's other nodes wait for it.
+    pub(super) fn check_unless_fresh(&mut self, context: &mut Context, now: Instant) {
+        if self.passed_at.is_none_or(|at| now >= at + FRESH_FOR) {
+            self.check(context, now);
+        }
+    }
+
     pub(super) fn unfit(&self) -> Option<Unfit> {
         let is_running = matches!(self.step, Step::Running(_));
         self.failure.clone().map(Unfit::Unhealthy).or(is_running.then_some(Unfit::Checking))
@@ -59,7 +69,7 @@ impl Health {
             (Step::Overdue, _) => {}
             (_, Err(failure)) => self.fail(&failure, context),
             (_, Ok(())) => {
-                self.step = Step::Passed;
+                (self.step, self.passed_at) = (Step::Passed, Some(now));
                 if self.failure.take().is_some() {
                     context.say(Notice::HealthyAgain);
                 }

@@ -12,6 +12,8 @@ use super::{Action, Context, KILL_TIMEOUT, Notice, WorkerEnd};
 
 /// How long a complaint of a peer waits for the culprit's own failure, which a signal would forestall.
 const COMPLAINT_WAIT: Duration = Duration::from_secs(2);
+/// How long the other ranks have to raise the same exception, which would show that no host is at fault.
+const ALIKE_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(super) struct Workers {
@@ -106,6 +108,9 @@ impl Workers {
         self.has_timed_out |= how == WorkerEnd::TimedOut;
         let due = match how {
             WorkerEnd::Failed if self.are_running() => Some(now),
+            WorkerEnd::Raised(at) if self.are_running() => {
+                Some(now.max(at + context.grace(ALIKE_WAIT).min(ALIKE_WAIT)))
+            }
             WorkerEnd::Complained | WorkerEnd::TimedOut if self.are_running() => {
                 Some(now + context.grace(COMPLAINT_WAIT).min(COMPLAINT_WAIT))
             }

@@ -99,6 +99,43 @@ fn a_job_regains_its_size_once_a_fault_of_one_rank_has_passed() {
 }
 
 #[test]
+fn hosts_that_an_outage_has_put_out_come_back_each_time() {
+    let mut case = running(default_policy(), Cluster::new(2, 4), 4);
+    for _ in 0..2 {
+        // The hosts notice it in an order of their own.
+        for host in [3, 3, 1, 1, 0] {
+            case.fail(host);
+        }
+        assert_eq!(case.out().len(), 2);
+        case.wait(4 * STEADY_AFTER);
+        assert_eq!((case.out(), case.cluster.running().unwrap().round.size), (vec![], 4));
+        case.fail(2);
+        case.wait(2 * STEADY_AFTER);
+    }
+}
+
+#[test]
+fn two_bad_hosts_get_one_second_chance() {
+    let mut case = running(default_policy(), Cluster::new(2, 4), 2);
+    for _ in 0..2 {
+        let host = case.cluster.start(None);
+        case.cluster.hosts[host].launcher.defect = FAILS_AT_ONCE;
+    }
+    case.wait(4 * STEADY_AFTER);
+    let settled = case.cluster.running().unwrap().round.clone();
+    case.wait(8 * STEADY_AFTER);
+    assert_eq!((&case.cluster.running().unwrap().round, case.out().len()), (&settled, 2));
+}
+
+#[test]
+fn a_node_that_has_just_passed_its_check_takes_its_rank_with_no_other() {
+    let mut case = with_checks(2, 3, 2);
+    let late = case.cluster.start(None);
+    case.round(1);
+    assert_eq!(case.cluster.hosts[late].launcher.checks, 1);
+}
+
+#[test]
 fn exclusions_outlive_the_coordinator() {
     for cluster in [Cluster::new(2, 2), Cluster::new(2, 2).with_etcd()] {
         let mut case = running(default_policy(), cluster, 3);

@@ -1,6 +1,17 @@
 //! What a job remembers of its failures: which nodes it keeps out, and how long it pauses.
 //!
 //! Each round carries this, so every member and etcd have it, and it outlives any coordinator.
+//!
+//! An exclusion begins a [`Trial`], which lasts until a round is steady. That decides whether the
+//! node was at fault, unless its hardware has failed:
+//!
+//! | During the trial | The node comes back |
+//! |---|---|
+//! | No round fails soon after its start | No |
+//! | Its rank fails on another node | At once |
+//! | Rounds go on failing, as when storage is away | When the trial ends, with all that were excluded since |
+//!
+//! Two bad hosts look like the last case too, so a node gets only one such second chance.
 
 use std::fmt;
 use std::time::Duration;
@@ -30,6 +41,8 @@ pub struct Faults {
     /// The id of the node that was the root cause of the last round.
     last_culprit: Option<u64>,
     trial: Option<Trial>,
+    /// The nodes that have had their second chance, and have yet to show that they work.
+    readmitted: Vec<u64>,
     /// How often workers have failed since a round was last steady.
     failures: u32,
 }
@@ -49,18 +62,18 @@ pub struct Exclusion {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Reason {
     Repeated,
-    /// The same for a fault that has moved between hosts before. It ends with the [`Trial`].
-    Provisional,
     Hardware,
     Newcomer,
 }
 
-/// The rounds after an exclusion show whether the fault has stayed with the node or with its rank.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Trial {
-    node: u64,
-    rank: usize,
-    has_moved: bool,
+    /// The number of the round that has brought its first exclusion.
+    since: u64,
+    /// The node that was last excluded for repeated failures, and the rank that it had.
+    vacated: Option<(u64, usize)>,
+    /// Whether failures have gone on without the excluded nodes.
+    is_fault_elsewhere: bool,
     /// The longest that a round has run before it failed.
     longest: Duration,
 }
@@ -86,20 +99,23 @@ impl Faults {
         culprit: Option<Culprit<'_>>,
     ) {
         self.failures = self.failures.saturating_add(1);
-        let Some(culprit) = culprit else { return self.last_culprit = None };
+        self.review_trial(age, culprit.as_ref());
+        let last_culprit = self.last_culprit.take();
+        let Some(culprit) = culprit else { return };
         let reason = match culprit.fault {
-            NodeFault::Hardware => Some(Reason::Hardware),
-            NodeFault::Newcomer => Some(Reason::Newcomer),
-            NodeFault::Unspecified => self.weigh(&culprit, age),
+            NodeFault::Hardware => Reason::Hardware,
+            NodeFault::Newcomer => Reason::Newcomer,
+            NodeFault::Unspecified if last_culprit == Some(culprit.node) => Reason::Repeated,
+            NodeFault::Unspecified => return self.last_culprit = Some(culprit.node),
         };
-        self.last_culprit = reason.is_none().then_some(culprit.node);
-        if let Some(reason) = reason {
-            let Process { host, pid } = culprit.process;
-            let host = host[..host.floor_char_boundary(MAX_HOST_LEN)].into();
-            let (node, process) = (culprit.node, Process { host, pid: *pid });
-            self.lift(node);
-            self.exclusions.drain(..self.exclusions.len().saturating_sub(MAX_EXCLUSIONS - 1));
-            self.exclusions.push(Exclusion { node, process, round: number, reason });
+        self.exclude(&culprit, number, reason);
+        if reason != Reason::Hardware {
+            let first =
+                Trial { since: number, vacated: None, is_fault_elsewhere: false, longest: age };
+            let trial = self.trial.get_or_insert(first);
+            if reason == Reason::Repeated && !trial.is_fault_elsewhere {
+                trial.vacated = Some((culprit.node, culprit.rank));
+            }
         }
     }
 
@@ -121,18 +137,35 @@ impl Faults {
     }
 
     pub(crate) fn end_trial(&mut self) {
-        self.trial = None;
-        self.exclusions.retain(|exclusion| exclusion.reason != Reason::Provisional);
+        let Some(trial) = self.trial.take().filter(|trial| trial.is_fault_elsewhere) else {
+            return;
+        };
+        let is_cleared = |each: &mut Exclusion| {
+            each.round >= trial.since
+                && each.reason != Reason::Hardware
+                && !self.readmitted.contains(&each.node)
+        };
+        let cleared = Vec::from_iter(self.exclusions.extract_if(.., is_cleared));
+        self.readmitted.extend(cleared.iter().map(|each| each.node));
+        self.readmitted.drain(..self.readmitted.len().saturating_sub(MAX_EXCLUSIONS));
+    }
+
+    /// The rank of a node that has just been excluded, while the fault may yet follow that rank.
+    pub fn vacated_rank(&self) -> Option<usize> {
+        Some(self.trial.as_ref()?.vacated?.1)
+    }
+
+    /// These nodes have shown that they work.
+    pub(crate) fn note_proven(&mut self, is_proven: impl Fn(u64) -> bool) {
+        self.readmitted.retain(|&node| !is_proven(node));
     }
 
     pub(crate) fn lift(&mut self, node: u64) {
         self.exclusions.retain(|exclusion| exclusion.node != node);
     }
 
-    /// Whoever has the rank that is on trial is left out, since its failure would be no news of its own.
     pub(crate) fn set_newcomers(&mut self, ranks: impl Iterator<Item = usize>) {
-        let on_trial = self.trial.as_ref().map(|trial| trial.rank);
-        let all = Ranks::from_iter(ranks.filter(|&rank| Some(rank) != on_trial));
+        let all = Ranks::from_iter(ranks);
         self.newcomers = all.ranges().take(MAX_NEWCOMER_RANGES).flatten().collect();
     }
 
@@ -145,35 +178,42 @@ impl Faults {
     /// About the memory that it takes.
     pub(crate) fn cost(&self) -> usize {
         self.exclusions.len() * (size_of::<Exclusion>() + MAX_HOST_LEN)
+            + size_of_val(&*self.readmitted)
     }
 
     pub(super) fn is_valid(&self) -> bool {
-        self.exclusions.len() <= MAX_EXCLUSIONS
+        self.exclusions.len().max(self.readmitted.len()) <= MAX_EXCLUSIONS
             && self.exclusions.iter().all(|each| each.process.host.len() <= MAX_HOST_LEN)
             && self.newcomers.range_count() <= MAX_NEWCOMER_RANGES
             && self.newcomers.is_ordered_below(MAX_NODES)
     }
 
-    /// Gives the reason to exclude a node whose fault may be its own or its rank's, if there is one.
-    fn weigh(
-        &mut self,
-        &Culprit { node, rank, .. }: &Culprit<'_>,
-        age: Duration,
-    ) -> Option<Reason> {
-        if let Some(trial) = &mut self.trial {
-            trial.longest = trial.longest.max(age);
-            // Only the first comes back at once, or two bad hosts would let each other in for ever.
-            if trial.rank == rank && trial.node != node && !trial.has_moved {
-                trial.has_moved = true;
-                self.exclusions.retain(|e| (e.node, e.reason) != (trial.node, Reason::Repeated));
-            }
+    fn exclude(&mut self, culprit: &Culprit<'_>, round: u64, reason: Reason) {
+        let Process { host, pid } = culprit.process;
+        let host = host[..host.floor_char_boundary(MAX_HOST_LEN)].into();
+        let (node, process) = (culprit.node, Process { host, pid: *pid });
+        self.lift(node);
+        self.exclusions.drain(..self.exclusions.len().saturating_sub(MAX_EXCLUSIONS - 1));
+        self.exclusions.push(Exclusion { node, process, round, reason });
+    }
+
+    /// Another round has failed, after running for `age`.
+    fn review_trial(&mut self, age: Duration, culprit: Option<&Culprit<'_>>) {
+        let Some(trial) = &mut self.trial else { return };
+        trial.longest = trial.longest.max(age);
+        let has_followed = |&mut (node, rank): &mut (u64, usize)| {
+            culprit.is_some_and(|culprit| {
+                culprit.rank == rank
+                    && culprit.node != node
+                    && culprit.fault == NodeFault::Unspecified
+            })
+        };
+        let cleared = trial.vacated.take_if(has_followed);
+        let is_hardware = culprit.is_some_and(|culprit| culprit.fault == NodeFault::Hardware);
+        trial.is_fault_elsewhere |= cleared.is_some() || (age < STEADY_AFTER && !is_hardware);
+        if let Some((node, _)) = cleared {
+            self.exclusions.retain(|each| (each.node, each.reason) != (node, Reason::Repeated));
         }
-        self.last_culprit.filter(|&last| last == node)?;
-        if self.trial.as_ref().is_some_and(|trial| trial.has_moved) {
-            return Some(Reason::Provisional);
-        }
-        self.trial = Some(Trial { node, rank, has_moved: false, longest: age });
-        Some(Reason::Repeated)
     }
 }
 
@@ -185,11 +225,6 @@ impl fmt::Display for Exclusion {
             Reason::Repeated => {
                 write!(f, "it was the root cause of round {round} and of the one before")
             }
-            Reason::Provisional => write!(
-                f,
-                "it was the root cause of round {round} and of the one before; the fault has moved \
-                 between hosts, so it comes back once a round lasts"
-            ),
             Reason::Hardware => write!(f, "its hardware has failed in round {round}"),
             Reason::Newcomer => {
                 write!(f, "it was new to round {round}, and its workers failed at once")

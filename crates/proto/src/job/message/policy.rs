@@ -74,12 +74,8 @@ impl Policy {
             flag("max-pause", Some(time(self.max_pause))),
             switch("no-exclusion", !self.excludes_nodes),
             flag("grow-after", self.grow_after().map(|text| format!("'{text}'"))),
-            flag(
-                "settle",
-                self.first_settle
-                    .map(|first| format!("unset, so {first:?} at first"))
-                    .or(Some("given".into())),
-            ),
+            // Only torchrun's default gives the first round a settle time of its own.
+            switch("settle", self.first_settle.is_none()),
             switch("on-event", self.reports_events),
             switch("no-growth", self.growth == Growth::Never),
             flag("health-check", self.health_timeout.map(|t| format!("with a timeout of {t:?}"))),

@@ -33,6 +33,10 @@ impl Job {
         let (last, policy) = (self.last.as_mut()?, &self.rules.terms.policy);
         let age = self.history.length_of(last.round.id).unwrap_or_default();
         last.faults.note_age(age);
+        if age >= STEADY_AFTER {
+            let is_member = |node: &NodeEntry| matches!(node.role, Role::Member | Role::Survivor);
+            last.faults.note_proven(|id| self.nodes.with_id(id).is_some_and(is_member));
+        }
         if ending.uses_restart() || age >= STEADY_AFTER {
             last.faults.newcomers = Default::default();
         }
@@ -62,12 +66,11 @@ impl Job {
         let Some(last) = self.last.as_ref().filter(|_| !self.is_new_run()) else {
             return Faults::default();
         };
-        let is_new = |node: &NodeEntry| match node.last_rank.filter(|_| node.role == Role::Survivor)
-        {
-            // A node that the job cannot do without has to use its restarts.
-            _ if last.faults.exclusion_of(node.id).is_some() => false,
-            Some(rank) => last.faults.newcomers.contains(rank),
-            None => true,
+        let is_new = |node: &NodeEntry| {
+            let last_rank = node.last_rank.filter(|_| node.role == Role::Survivor);
+            // An excluded node is a member only if the job cannot do without it, and uses restarts.
+            last.faults.exclusion_of(node.id).is_none()
+                && last_rank.is_none_or(|rank| last.faults.newcomers.contains(rank))
         };
         let has_veteran = !members.iter().all(|node| is_new(node));
         let tests_newcomers = self.rules.terms.policy.excludes_nodes && has_veteran;
