@@ -51,7 +51,9 @@ fn to_json(view: &View) -> Value {
     let describe = |entry: &Entry| {
         let mut fields =
             json!({ "value": entry.value(), "host": entry.host(), "pid": entry.pid() });
-        entry.fence().into_iter().for_each(|fence| fields["fence"] = fence.into());
+        if let Some(fence) = entry.fence() {
+            fields["fence"] = fence.into();
+        }
         fields
     };
     json!({ "entries": Vec::from_iter(view.entries().iter().map(describe)), "holder": view.holder().map(describe) })

@@ -236,7 +236,9 @@ impl<T> Reconnecting<T> {
     /// Like [`lose`](Self::lose), for a server that still accepts, so the others are to come first.
     #[doc(hidden)]
     pub fn avoid(&mut self, reason: io::Error) {
-        self.current.iter().for_each(|(at, _)| self.endpoints.put_last(at));
+        if let Some((at, _)) = &self.current {
+            self.endpoints.put_last(at);
+        }
         self.lose(reason);
     }
 

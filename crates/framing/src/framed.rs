@@ -193,7 +193,9 @@ impl<S: AsyncRead + Unpin> Framed<S> {
                 len => self.decoder.buffer.record_read(len),
             }
             if let Some(frame) = self.decoder.peek(self.format)? {
-                self.progress.iter_mut().for_each(|progress| progress.end_frame());
+                if let Some(progress) = &mut self.progress {
+                    progress.end_frame();
+                }
                 return Poll::Ready(Ok(Some(frame)));
             }
         }

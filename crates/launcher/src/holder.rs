@@ -179,7 +179,9 @@ impl Holder {
     }
 
     fn renew(&mut self, lease: Lease) {
-        self.lock.iter_mut().for_each(|(_, own)| *own = lease);
+        if let Some((_, own)) = &mut self.lock {
+            *own = lease;
+        }
         self.processes.watchdog.arm(Some(lease.watchdog_stop_at()), lease.kill_at());
     }
 

@@ -164,7 +164,9 @@ impl Processes {
         self.attached.map(terminal::take_back);
         _ = raise(SIGSTOP);
         self.table.lock().running_since = Some(Instant::now());
-        self.attached.into_iter().for_each(terminal::lend);
+        if let Some(pid) = self.attached {
+            terminal::lend(pid);
+        }
         targets.iter().for_each(|&target| _ = kill(target, SIGCONT));
     }
 

@@ -164,7 +164,9 @@ impl Supervisor {
                 self.health.take_result(result, &mut self.context, now);
             }
             (Event::Excluded(why), _) => {
-                why.iter().for_each(|why| self.publish(JobEvent::Excluded(why.clone())));
+                if let Some(why) = &why {
+                    self.publish(JobEvent::Excluded(why.clone()));
+                }
                 self.context.say(Notice::Excluded(why));
             }
             (Event::Drained(by), _) => self.context.say(Notice::Drained(by)),
@@ -412,7 +414,9 @@ impl Supervisor {
         let last = self.unsettled.as_mut().filter(|round| round.is_last);
         let verdict =
             Verdict::of_ending(&ending, last.as_ref().and_then(|r| r.placement.as_deref()));
-        last.into_iter().for_each(|round| round.ending = ending.clone());
+        if let Some(round) = last {
+            round.ending = ending.clone();
+        }
         let (code, verdict) = (verdict.exit_code(), Box::new(verdict));
         self.context.act(Action::WriteErrorFile(verdict.clone()));
         let sequel = if ending.blame() == Blame::Fatal { Sequel::FatalEnd } else { Sequel::End };

@@ -91,8 +91,12 @@ impl Call {
                 }
             }
         };
-        undo.flatten().into_iter().for_each(|undo| py.detach(|| runtime.block_on(undo)));
-        own.clone().into_iter().for_each(clean_up);
+        if let Some(undo) = undo.flatten() {
+            py.detach(|| runtime.block_on(undo));
+        }
+        if let Some(own) = own.clone() {
+            clean_up(own);
+        }
         Err(interruption)
     }
 

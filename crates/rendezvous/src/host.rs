@@ -87,7 +87,9 @@ impl Host {
 
     /// Lets this member's own connection in, whatever the store's allow-list says.
     pub(crate) fn admit(&self, connection: SocketAddr) {
-        lock(&self.store.server).iter().for_each(|server| server.allow_connection(connection));
+        if let Some(server) = &*lock(&self.store.server) {
+            server.allow_connection(connection);
+        }
     }
 
     /// Whether, by `deadline`, the store's clients no longer depend on this member.

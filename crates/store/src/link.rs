@@ -172,7 +172,9 @@ impl StoreLink {
         let closed =
             || io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed the connection");
         let field = ready!(self.framed.poll_next_unpin(cx)).ok_or_else(closed)??;
-        self.heartbeats.iter_mut().for_each(|heartbeats| heartbeats.heartbeat.handle_input(now()));
+        if let Some(heartbeats) = &mut self.heartbeats {
+            heartbeats.heartbeat.handle_input(now());
+        }
         Poll::Ready(Ok(field))
     }
 

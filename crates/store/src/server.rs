@@ -90,7 +90,9 @@ impl Server {
     /// after that connection is made and before it sends anything. `peer` must be on this host.
     #[doc(hidden)]
     pub fn allow_connection(&self, peer: SocketAddr) {
-        self.shared.access.allow_list.iter().for_each(|list| list.allow_connection(peer));
+        if let Some(list) = &self.shared.access.allow_list {
+            list.allow_connection(peer);
+        }
     }
 
     /// Closes the clients that use keys, and forgets those. Gives `false` until that is done.

@@ -142,6 +142,8 @@ fn check_successor_survives() -> io::Result<()> {
 
 impl Drop for Successor {
     fn drop(&mut self) {
-        self.starting.iter().for_each(|starting| starting.stop());
+        if let Some(starting) = &self.starting {
+            starting.stop();
+        }
     }
 }

@@ -107,7 +107,9 @@ impl<Request, Reply> Caller<Request, Reply> {
         let mut state = lock(&self.0);
         let (result, task) = (change(&mut state), state.task.take());
         drop(state);
-        task.into_iter().for_each(Waker::wake);
+        if let Some(task) = task {
+            task.wake();
+        }
         result
     }
 }

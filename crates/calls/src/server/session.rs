@@ -152,7 +152,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Request: DeserializeOwned> Session<S, Re
                 }
             }
             Some((Header::Cancel(id), _)) => {
-                self.in_flight.get(&id).into_iter().for_each(|call| call.0.abort())
+                if let Some(call) = self.in_flight.get(&id) {
+                    call.0.abort();
+                }
             }
             Some((Header::Optional, _)) => {}
             Some(_) => {

@@ -234,7 +234,9 @@ impl<'a> Driver<'a> {
             (Action::Publish(event, round), ..) => {
                 let (job, own) = (&self.launch.name, self.launch.settings().hello.process);
                 let json = event.to_json(job, round.as_deref(), &own, SystemTime::now());
-                self.event_hook.iter().for_each(|hook| hook.send(json.clone()));
+                if let Some(hook) = &self.event_hook {
+                    hook.send(json.clone());
+                }
             }
             (Action::SaveVerdict { verdict, placement, replaces }, ..) => {
                 if let Some(path) = self.logs.verdict_file(&placement) {

@@ -190,7 +190,9 @@ impl Round {
     pub(super) fn handle_timeout(&mut self, context: &mut Context, now: Instant) {
         self.check_lease(context, now);
         self.workers.handle_timeout(context, now);
-        self.lead.iter_mut().for_each(|lead| lead.handle_timeout(now));
+        if let Some(lead) = &mut self.lead {
+            lead.handle_timeout(now);
+        }
         if self.standbys_at.take_if(|at| now >= *at).is_some() && self.is_open() {
             // A bad host fails the next round at once, and only the one after that is without it.
             let may_exclude = context.settings.policy.excludes_nodes && self.info.size > 1;

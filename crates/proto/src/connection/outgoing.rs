@@ -129,7 +129,9 @@ impl Values {
             budget.spend_on_bytes(tail.len());
             out.raw().extend_from_slice(tail);
             self.chunks_sent = None;
-            self.pins.next().into_iter().for_each(|pin| keyspace.unpin(pin));
+            if let Some(pin) = self.pins.next() {
+                keyspace.unpin(pin);
+            }
         }
         true
     }

@@ -189,7 +189,9 @@ impl History {
         let elapsed = now.saturating_duration_since(self.as_of);
         for PastRound { age, end, .. } in &mut self.rounds {
             *age = age.saturating_add(elapsed);
-            end.iter_mut().for_each(|end| end.age = end.age.saturating_add(elapsed));
+            if let Some(end) = end {
+                end.age = end.age.saturating_add(elapsed);
+            }
         }
         self.as_of = self.as_of.max(now);
     }

@@ -179,7 +179,9 @@ impl Keyspace {
     }
 
     pub(crate) fn unpin(&mut self, pin: Pin) {
-        pin.record().into_iter().for_each(|id| self.records.release(id));
+        if let Some(id) = pin.record() {
+            self.records.release(id);
+        }
     }
 
     /// Counts `bytes` against the memory limit for as long as they are in use.

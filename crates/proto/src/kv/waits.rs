@@ -185,7 +185,9 @@ impl Waits {
     }
 
     pub(crate) fn note_deletion(&mut self, key: &[u8]) {
-        self.find(key).into_iter().for_each(|slot| self.restart_count(slot));
+        if let Some(slot) = self.find(key) {
+            self.restart_count(slot);
+        }
     }
 
     /// Ends a wait. Gives its waiter, and the key of the barrier in whose count it still stands.

@@ -112,7 +112,9 @@ impl Session {
 
     /// Asks the store how a claim stands now.
     pub fn tell(&mut self, id: ClaimId) {
-        self.link.iter_mut().for_each(|link| _ = link.untold.insert(id));
+        if let Some(link) = &mut self.link {
+            link.untold.insert(id);
+        }
     }
 
     /// Ends a claim.
@@ -288,7 +290,9 @@ impl Session {
                 Event::Queued(obstacle)
             }
             (Some(_), Answer::Refused(refusal)) => {
-                self.link.iter_mut().for_each(|link| _ = link.refused.insert(id));
+                if let Some(link) = &mut self.link {
+                    link.refused.insert(id);
+                }
                 Event::Refused(refusal)
             }
             _ => return Err(ProtocolViolation::RegistryMessage),
@@ -304,7 +308,9 @@ impl Session {
         if let Some(lease) = self.lease.filter(|lease| now < lease.stop_at()) {
             *standing = Standing::Holding(fence);
             self.held.insert(id, fence);
-            self.link.iter_mut().for_each(|link| _ = link.unconfirmed.remove(&id));
+            if let Some(link) = &mut self.link {
+                link.unconfirmed.remove(&id);
+            }
             self.events.push_back((id, Event::Held { fence, lease }));
         } else if let Some(link) = &mut self.link {
             link.unconfirmed.insert(id, fence);
@@ -335,7 +341,9 @@ impl Session {
     fn forget(&mut self, id: ClaimId) {
         self.claims.remove(&id);
         self.listening.remove(&id);
-        self.link.iter_mut().for_each(|link| _ = link.untold.remove(&id));
+        if let Some(link) = &mut self.link {
+            link.untold.remove(&id);
+        }
         self.events.push_back((id, Event::Released));
     }
 }

@@ -151,7 +151,9 @@ impl Store {
         if connection.waits.is_empty() {
             self.waiting_clients -= 1;
             connection.waits.shrink_to(16);
-            connection.extras.iter_mut().for_each(|extras| extras.tags.shrink_to(16));
+            if let Some(extras) = &mut connection.extras {
+                extras.tags.shrink_to(16);
+            }
         }
     }
 }

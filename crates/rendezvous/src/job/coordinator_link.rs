@@ -164,7 +164,9 @@ impl CoordinatorLink {
         if std::mem::take(&mut self.is_reported_lost) {
             tracing::info!("the coordinator is back, at {}", link.store);
         }
-        self.job.on_coordinator.iter().for_each(|observer| observer(self.locator.hosted()));
+        if let Some(observer) = &self.job.on_coordinator {
+            observer(self.locator.hosted());
+        }
         self.news = self.job.has_workers.then(|| NodeUpdate::Connected {
             endpoint: link.store.clone(),
             hosted: self.locator.hosted(),

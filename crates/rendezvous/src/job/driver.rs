@@ -95,7 +95,9 @@ impl Driver {
             while let Some(action) = self.coordination.next_action(&mut self.node) {
                 self.carry_out(action).await.map_break(Exit::Over)?;
             }
-            self.round.iter().for_each(|round| round.transmit(&mut self.node));
+            if let Some(round) = &self.round {
+                round.transmit(&mut self.node);
+            }
             let deadline = self.node.next_timeout();
             // The peers come last, or one that never stops talking could starve the rest.
             tokio::select! {
@@ -194,7 +196,9 @@ impl Driver {
             NodeAction::Commit(_) | NodeAction::Confirm(..) => {}
             NodeAction::Progress(roster) => {
                 let roster = Roster(roster);
-                job.observer.iter().for_each(|observer| observer(&roster));
+                if let Some(observer) = &job.observer {
+                    observer(&roster);
+                }
                 self.tell_launcher(NodeUpdate::Progress(roster));
             }
             NodeAction::TimedOut(roster) => {

@@ -40,7 +40,9 @@ pub(super) async fn run(shared: Arc<Shared>, mut commands: Commands) {
             }
             // A keeper follows its queue, so its stage is fresh as it is.
             Command::Refresh(id) => {
-                running.get(&id).into_iter().for_each(|(state, _)| state.send_modify(|_| ()))
+                if let Some((state, _)) = running.get(&id) {
+                    state.send_modify(|_| ());
+                }
             }
             Command::Release(id) => _ = running.remove(&id),
         }

@@ -183,7 +183,9 @@ impl Driver {
                 let loss = link.loss(error).to_string();
                 self.note_failure(loss, false);
                 self.session.disconnected();
-                self.link.take().into_iter().for_each(|(link, _)| abandon(&link));
+                if let Some((link, _)) = self.link.take() {
+                    abandon(&link);
+                }
             }
         }
         Poll::Ready(())

@@ -276,7 +276,9 @@ impl Drop for Connection {
         let how = if self.fell_silent { Departure::Silent } else { Departure::Disconnected };
         let mut state = self.shared.lock();
         state.handles.remove(self.id);
-        self.hang_up.into_iter().for_each(|how| state.store.note_hang_up(self.id, how));
+        if let Some(how) = self.hang_up {
+            state.store.note_hang_up(self.id, how);
+        }
         state.store.close(self.id, how, &mut { Budget::SMALL }, Instant::now());
         self.shared.follow_up(&mut state);
     }

@@ -42,7 +42,9 @@ impl Handles {
     }
 
     pub(super) fn wake(&mut self, id: ConnectionId) {
-        self.get(id).into_iter().for_each(|handle| handle.waker.wake_by_ref());
+        if let Some(handle) = self.get(id) {
+            handle.waker.wake_by_ref();
+        }
     }
 
     /// Writes to the connection's socket if that can be done at once, and gives how much it took.

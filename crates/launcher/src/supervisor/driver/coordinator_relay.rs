@@ -74,7 +74,7 @@ impl CoordinatorRelay<'_> {
                 }
                 Ok(()) = self.posted.changed() => {
                     let status = self.posted.borrow().clone();
-                    status.into_iter().for_each(|status| relay.call(&RelayCall::Post(status)));
+                    if let Some(status) = status { relay.call(&RelayCall::Post(status)); }
                 }
                 Some((asker, answer)) = sampler.answers.next() => relay.send(asker, &answer),
             }

@@ -69,7 +69,9 @@ impl<'a> RoundRelay<'a> {
 
     pub(super) fn send(&mut self, message: &Message) {
         let target = if let Message::ToNodes(_) = message { Target::Nodes } else { Target::Lead };
-        self.relay.iter_mut().for_each(|relay| relay.send(target, message));
+        if let Some(relay) = &mut self.relay {
+            relay.send(target, message);
+        }
     }
 
     pub(super) fn post(&mut self, status: WorkerStatus) {
@@ -107,7 +109,7 @@ impl<'a> RoundRelay<'a> {
                     Err(_) => self.relay = None,
                 },
                 Some((asker, answer)) = self.sampler.answers.next() => {
-                    self.relay.iter_mut().for_each(|relay| relay.send(asker, &answer));
+                    if let Some(relay) = &mut self.relay { relay.send(asker, &answer); }
                 }
                 else => std::future::pending().await,
             }
@@ -156,6 +158,8 @@ impl<'a> RoundRelay<'a> {
     }
 
     fn call(&mut self, call: &RelayCall<'_>) {
-        self.relay.iter_mut().for_each(|relay| relay.call(call));
+        if let Some(relay) = &mut self.relay {
+            relay.call(call);
+        }
     }
 }

@@ -39,7 +39,9 @@ pub(super) enum Purpose {
 
 impl AttendanceCache {
     pub(super) fn note_arrival(&mut self) {
-        self.0.iter_mut().for_each(|cached| cached.is_outdated = true);
+        if let Some(cached) = &mut self.0 {
+            cached.is_outdated = true;
+        }
     }
 
     pub(super) fn get(&self, purpose: Purpose, now: Instant) -> Option<Bytes> {

@@ -70,7 +70,9 @@ impl Terms {
     }
 
     pub(super) fn forget_user(&mut self) {
-        self.unnamed.iter_mut().for_each(|own| own.user = None);
+        if let Some(own) = &mut self.unnamed {
+            own.user = None;
+        }
     }
 
     /// Why a newcomer with these terms cannot be in a job that has the `other`.

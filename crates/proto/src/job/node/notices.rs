@@ -60,8 +60,12 @@ impl Node {
             JobNotice::Excluded(exclusion) => self.note_exclusion(exclusion),
             JobNotice::Pause(time) => {
                 let resumed = after(now, time.saturating_add(self.settings.timeout));
-                self.deadline.iter_mut().for_each(|deadline| *deadline = resumed.max(*deadline));
-                self.next_roster.iter_mut().for_each(|at| *at = after(*at, time));
+                if let Some(deadline) = &mut self.deadline {
+                    *deadline = resumed.max(*deadline);
+                }
+                if let Some(at) = &mut self.next_roster {
+                    *at = after(*at, time);
+                }
                 self.events.push_back(NodeAction::Pause(time));
             }
             JobNotice::Lead { coordinator } => self.events.push_back(NodeAction::Host(coordinator)),

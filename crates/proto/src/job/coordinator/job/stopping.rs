@@ -93,7 +93,9 @@ impl Job {
         let (id, restarts) =
             (last.round.id, last.round.restarts + u32::from(ending.uses_restart()));
         let paused_until = self.learn(&ending, outbox, now);
-        self.last.iter_mut().for_each(|last| last.phase = Phase::Over { restarts, paused_until });
+        if let Some(last) = &mut self.last {
+            last.phase = Phase::Over { restarts, paused_until };
+        }
         (self.is_settled, self.roster) = (true, None);
         let survivors = self.nodes.iter().filter(|node| node.role == Role::Survivor);
         if ending.is_silence() {
