@@ -15,7 +15,7 @@ use crate::client::to_replica;
 use crate::protocol::{Log, Reply, Request, Write};
 
 /// How long a request waits for the replicas.
-const PATIENCE: Duration = Duration::from_secs(2);
+const COPY_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a replica is asked again, in case it has restarted or has failed to answer.
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 /// With this, the whole log always fits a frame.
@@ -76,13 +76,19 @@ impl Primary {
     }
 
     /// Once most replicas are fenced, no earlier primary can get a write acknowledged, and one of
-    /// them has each that was.
+    /// them has each that was. One with no log may have restarted and lost such a write, so it counts
+    /// only once all that are listed have answered.
     async fn take_over(&self, replicas: &BTreeSet<&str>) -> Result<()> {
         let asking =
             FuturesUnordered::from_iter(replicas.iter().map(|replica| self.fence(replica)));
-        let answers: Vec<_> =
-            asking.chain(futures::stream::pending()).take(self.majority).collect().await;
-        let logs = answers.into_iter().collect::<Result<Vec<_>>>()?;
+        let (mut answers, mut logs) = (asking.chain(futures::stream::pending()), Vec::new());
+        while let Some(log) = answers.next().await {
+            logs.push(log?);
+            let has_all = logs.len() == replicas.len();
+            if logs.iter().filter(|log| has_all || log.fence > 0).count() >= self.majority {
+                break;
+            }
+        }
         let newest = logs.into_iter().max_by_key(|log| (log.fence, log.writes.len()));
         self.state.send_modify(|state| {
             newest.into_iter().flat_map(|log| log.writes).for_each(|write| _ = state.push(write));
@@ -127,7 +133,10 @@ impl Primary {
         let mut copied = self.copied.subscribe();
         let enough =
             copied.wait_for(|all| all.values().filter(|&&has| has >= len).count() >= self.majority);
-        timeout(PATIENCE, enough).await.map(drop).map_err(|_| anyhow!("too few replicas answer"))
+        timeout(COPY_TIMEOUT, enough)
+            .await
+            .map(drop)
+            .map_err(|_| anyhow!("too few replicas answer"))
     }
 }
 

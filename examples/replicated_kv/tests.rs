@@ -179,14 +179,37 @@ async fn a_primary_that_is_cut_off_from_the_store_is_replaced_and_fenced() {
 }
 
 #[tokio::test]
+async fn a_primary_that_restarts_empty_does_not_make_a_majority_with_a_replica_that_lags() {
+    let mut cluster = Cluster::started().await;
+    let mut load = Load::start(&cluster.registry);
+    load.progress().await;
+    let (old, _) = cluster.primary().await;
+    let [lagging, slow] = [1, 2].map(|step| (old + step) % 3);
+    cluster.replicas[lagging].front.freeze();
+    load.progress().await;
+    let keys = load.stop().await;
+
+    cluster.replicas[slow].front.freeze();
+    cluster.replicas[old].stop().await;
+    cluster.replicas[old].start();
+    cluster.replicas[lagging].front.restore();
+    // Time for the other two to take over by themselves, if they would.
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    cluster.replicas[slow].front.restore();
+    cluster.assert_has(&keys).await;
+}
+
+#[tokio::test]
 async fn replication_works_over_slow_links_that_split_messages_while_one_is_frozen() {
     let cluster = Cluster::started().await;
     for replica in &cluster.replicas {
         replica.front.delay(Duration::from_millis(1));
         replica.front.split(7);
     }
-    cluster.replicas[(cluster.primary().await.0 + 1) % 3].front.freeze();
     let mut load = Load::start(&cluster.registry);
+    // The first primary waits for every replica that is listed, since none has a log.
+    load.progress().await;
+    cluster.replicas[(cluster.primary().await.0 + 1) % 3].front.freeze();
     load.progress().await;
     cluster.assert_has(&load.stop().await).await;
 }

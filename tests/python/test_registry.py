@@ -112,3 +112,28 @@ def test_the_asyncio_form_can_be_cancelled_and_misses_nothing(store):
         await (await registry.try_lock("db")).release()
 
     asyncio.run(main())
+
+
+def test_a_release_and_a_withdrawal_go_on_if_they_are_cancelled(store):
+    async def main():
+        registry = musterpoint.asyncio.Registry(store, timeout=10)
+        lock, entry = await registry.lock("db"), await registry.register("db", "a")
+        for ending in (lock.release(), entry.withdraw()):
+            task = asyncio.ensure_future(ending)
+            await asyncio.sleep(0)
+            task.cancel()
+        async with registry.watch("db") as watch:
+            while (view := await watch.next(10)).entries or view.holder:
+                pass
+        assert not lock.held
+
+    for _ in range(20):
+        asyncio.run(main())
+
+
+def test_the_first_view_of_a_watch_has_the_registrys_timeout():
+    with musterpoint.Server("127.0.0.1:0") as server:
+        registry = musterpoint.Registry(server.address, timeout=1)
+        registry.register("db", "a").withdraw()
+    with pytest.raises(musterpoint.Timeout):
+        registry.watch("db").current()

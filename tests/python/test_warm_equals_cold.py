@@ -172,7 +172,7 @@ def observe(case, base, is_warm):
         output = launcher.communicate(timeout=60)
 
     def plain(text):
-        varying = r"pid \d+|127.0.0.1:\d+|PORT\W+\d+|\b[0-9a-f]{16}\b|_[0-9a-f]{8}\b|\b[0-9a-f-]{36}|\btmp\w{8}"
+        varying = r"pid \d+|127.0.0.1:\d+|PORT\W+\d+|\b[0-9a-f]{16,32}\b|_[0-9a-f]{8}\b|\b[0-9a-f-]{36}|\btmp\w{8}"
         return re.sub(rf"^\S+Z |{varying}", "", text.replace(str(base), ""))
 
     lines = [sorted(plain(line) for line in text.splitlines() if "--preload:" not in line) for text in output]

@@ -113,7 +113,7 @@ async fn lock_gives_its_commands_code_and_does_not_run_it_without_the_lock(backe
     assert!(fence_and_pid(&mut next).await.0 > first);
     say(&mut next, "0\n").await;
     next.finish().await.success();
-    let absent = start(&backend, "lock job ./absent", "").finish().await;
+    let absent = start(&backend, "lock job -- ./absent", "").finish().await;
     assert_says(absent.failure(1), &["cannot start \"./absent\""]);
 }
 
@@ -125,7 +125,7 @@ async fn no_process_of_a_holder_is_left_when_the_next_starts(backend: Backend) {
         let mut next = start(&backend, &format!("lock {name}"), HOLD);
         backend.until_waiting(name, 1).await;
         match name {
-            "killed" => holder.child.start_kill().unwrap(),
+            "killed" | "killed-with-stray" => holder.child.start_kill().unwrap(),
             "frozen" => holder.signal(SIGSTOP),
             _ => say(&mut holder, "\n").await,
         }
@@ -135,8 +135,11 @@ async fn no_process_of_a_holder_is_left_when_the_next_starts(backend: Backend) {
     };
     let obliging = "trap 'exit 0' TERM; sleep 600 & echo $MUSTERPOINT_FENCE $!; wait";
     let careless = "sleep 600 & echo $MUSTERPOINT_FENCE $!; read line";
-    let (_, stubborn, exited) = tokio::join!(
+    // `timeout` leaves the process group, and its parent dies with the launcher.
+    let stray = "timeout 600 sh -c 'echo $MUSTERPOINT_FENCE $$; exec sleep 600'; true";
+    let (_, _, stubborn, exited) = tokio::join!(
         check("killed", STUBBORN),
+        check("killed-with-stray", stray),
         check("frozen", STUBBORN),
         check("exited", careless)
     );
@@ -161,7 +164,6 @@ async fn a_killed_process_loses_its_entry_and_its_lock_without_any_wait() {
         )
     };
     let (registry, mut processes) = (backend.open(), [start("register db a"), start("lock db")]);
-    // A process that dies with its grant unread resets its connection, which proves nothing.
     processes[1].line().await;
     let mut watch = registry.watch("db").unwrap();
     until(&mut watch, |view| view.holder().is_some() && values(view) == ["a"]).await;
@@ -172,15 +174,34 @@ async fn a_killed_process_loses_its_entry_and_its_lock_without_any_wait() {
 }
 
 #[tokio::test]
+async fn a_waiter_that_is_killed_with_its_grant_unread_passes_the_lock_on_without_any_wait() {
+    let backend = Backend::store().await;
+    let registry = backend.open();
+    let first = registry.lock("db").await.unwrap();
+    let waiter = crate::command::start(&format!("lock db --store {} -- true", backend.address()));
+    backend.until_waiting("db", 1).await;
+    waiter.signal(SIGSTOP);
+    let mut watch = registry.watch("db").unwrap();
+    let fence = first.fence();
+    first.release().await.unwrap();
+    until(&mut watch, |view| view.holder().is_some_and(|next| next.fence() > Some(fence))).await;
+    drop(waiter);
+    assert!(registry.lock_within("db", ms(5000)).await.unwrap().is_held());
+}
+
+#[tokio::test]
 async fn wrong_usage_is_refused_before_the_store_is_asked() {
     let (closed, long) = (ReservedPort::new(), "v".repeat(5000));
     for (words, cause) in [
-        (&["lock", "", "true"][..], "is a shell variable unset?"),
-        (&["register", "db", " ", "true"], "is a shell variable unset?"),
-        (&["register", "db", &long, "true"], "over the limit of 4096"),
+        (&["lock", "", "--", "true"][..], "is a shell variable unset?"),
+        (&["register", "db", " ", "--", "true"], "is a shell variable unset?"),
+        (&["register", "db", &long, "--", "true"], "over the limit of 4096"),
         (&["watch", &long], "over the limit of 1024"),
-        (&["lock", "db", "--silence", "1ms", "true"], "under 100ms"),
+        (&["lock", "db", "--silence", "1ms", "--", "true"], "under 100ms"),
         (&["lock", "db"], "<COMMAND>"),
+        // As when a variable is unset, and has no quotes.
+        (&["lock", "--", "env", "true"], "<NAME>"),
+        (&["register", "db", "--", "env", "true"], "<VALUE>"),
     ] {
         let store = format!("--store={}", closed.addr());
         let finished = Process::start("musterpoint", &[&[&*store], words].concat()).finish().await;

@@ -5,7 +5,7 @@ use std::io;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use musterpoint::rendezvous::{Error, Patience, Registry};
+use musterpoint::rendezvous::{Error, Registry, WaitLimit};
 use musterpoint_launcher::{Hold, Holder, LogThread};
 
 use crate::failure::{Failure, Result};
@@ -33,8 +33,8 @@ pub(crate) struct RegisterArgs {
     timeout: Duration,
     #[command(flatten)]
     silence: Silence,
-    /// The program and its arguments
-    #[arg(trailing_var_arg = true)]
+    /// The program and its arguments, after `--`
+    #[arg(last = true)]
     command: Vec<OsString>,
 }
 
@@ -63,8 +63,8 @@ pub(crate) struct LockArgs {
     timeout: Option<Duration>,
     #[command(flatten)]
     silence: Silence,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    /// The program and its arguments, after `--`
+    #[arg(required = true, last = true)]
     command: Vec<OsString>,
 }
 
@@ -83,13 +83,13 @@ pub(crate) async fn register(args: RegisterArgs, options: StoreOptions) -> Resul
 
 pub(crate) async fn lock(args: LockArgs, options: StoreOptions) -> Result<ExitCode> {
     let LockArgs { name, value, is_try, timeout, silence, command } = args;
-    let (patience, for_store) = match timeout {
-        _ if is_try => (Patience::Try, timeout.unwrap_or(STORE_TIMEOUT)),
-        Some(timeout) => (Patience::Within(timeout), Duration::MAX),
-        None => (Patience::Unlimited, STORE_TIMEOUT),
+    let (limit, for_store) = match timeout {
+        _ if is_try => (WaitLimit::Try, timeout.unwrap_or(STORE_TIMEOUT)),
+        Some(timeout) => (WaitLimit::Within(timeout), Duration::MAX),
+        None => (WaitLimit::Unlimited, STORE_TIMEOUT),
     };
     let hold = async |registry: &Registry| {
-        registry.acquire(&name, value.unwrap_or_default(), patience).await.map(Hold::Lock)
+        registry.acquire(&name, value.unwrap_or_default(), limit).await.map(Hold::Lock)
     };
     run(&options, silence, for_store, hold, &command).await
 }

@@ -71,7 +71,7 @@ struct Limits {
     /// How long a new connection may take to identify itself
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = time_limit)]
     greeting_timeout: Duration,
-    /// The longest --silence of a lock's holder. No lock is granted for this long after the start
+    /// The longest --silence of a lock's holder. No lock is granted for this long after the start; lower it only while none is held
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = time_limit)]
     max_silence: Duration,
 }

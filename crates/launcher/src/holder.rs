@@ -16,13 +16,12 @@ use musterpoint_proto::job::Lease;
 use musterpoint_rendezvous::{Error, Lock, Registration, RegistryBuilder};
 use musterpoint_util::Timer;
 use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
-use nix::unistd::getpid;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::diagnosis::evidence::Exit;
 use crate::process::signals::Signals;
 use crate::process::spawn::{self, Input};
-use crate::process::{Change, Processes, SWEEP_INTERVAL, tree};
+use crate::process::{Change, Processes, SWEEP_INTERVAL};
 use crate::supervisor::{LONG_GRACE, Request, SHORT_GRACE};
 
 const FENCE: &str = "MUSTERPOINT_FENCE";
@@ -54,10 +53,7 @@ impl Holder {
     ///
     /// If either fails.
     pub fn new() -> io::Result<Self> {
-        // Under `nohup` it is to stay ignored, by the command too.
-        let is_ignored = tree::info(getpid()).is_some_and(|own| own.ignores(SIGHUP));
-        let caught = [SIGTERM, SIGINT, SIGQUIT, SIGHUP];
-        let signals = Signals::catch(&caught[..caught.len() - usize::from(is_ignored)])?;
+        let signals = Signals::catch(&[SIGTERM, SIGINT, SIGQUIT, SIGHUP])?;
         let processes = Processes::new()?;
         Ok(Self { signals, processes, entry: None, lock: None, loss: None, kill_at: None })
     }
@@ -82,7 +78,7 @@ impl Holder {
     ) -> io::Result<u8> {
         let hold = tokio::select! {
             biased;
-            signal = next_stop(&mut self.signals) => return Ok(shell_code(signal)),
+            signal = self.next_stop() => return Ok(shell_code(signal)),
             hold = hold => hold?,
         };
         match hold {
@@ -93,7 +89,7 @@ impl Holder {
             }
         }
         let exit = if command.is_empty() {
-            Ok(shell_code(next_stop(&mut self.signals).await))
+            Ok(shell_code(self.next_stop().await))
         } else {
             self.supervise(command).await.map(Exit::shell_code)
         };
@@ -155,15 +151,26 @@ impl Holder {
     async fn start(&mut self, words: &[OsString]) -> io::Result<()> {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
-        let lease = self.lock.as_ref().map(|(lock, lease)| {
-            command.env(FENCE, lock.fence().to_string());
-            *lease
-        });
-        lease.into_iter().for_each(|lease| self.renew(lease));
-        let not_after = lease.map(Lease::stop_at);
+        let held = self.lock.as_ref().map(|(lock, lease)| (lock.fence(), *lease));
+        if let Some((fence, lease)) = held {
+            command.env(FENCE, fence.to_string());
+            self.renew(lease);
+        }
+        let not_after = held.map(|(_, lease)| lease.stop_at());
         let pid = self.processes.spawner.spawn(command, Input::Attached, not_after, None).await?;
         self.processes.add(0, pid, Input::Attached);
         Ok(())
+    }
+
+    /// For while no command is running.
+    async fn next_stop(&mut self) -> Signal {
+        loop {
+            match poll_fn(|cx| self.signals.poll_next(cx)).await {
+                Request::Stop(signal) => return signal,
+                Request::Suspend => self.processes.suspend(),
+                Request::Forward(_) => {}
+            }
+        }
     }
 
     async fn pass_on(&mut self, request: Request) {
@@ -211,14 +218,6 @@ impl Holder {
 impl fmt::Debug for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Holder").field("lock", &self.lock).finish_non_exhaustive()
-    }
-}
-
-async fn next_stop(signals: &mut Signals) -> Signal {
-    loop {
-        if let Request::Stop(signal) = poll_fn(|cx| signals.poll_next(cx)).await {
-            return signal;
-        }
     }
 }
 

@@ -81,7 +81,7 @@ impl Processes {
         let watchdog = Watchdog::start()?;
         let unrelated: HashSet<_> = tree::children(getpid()).into_iter().collect();
         unrelated.iter().for_each(|&pid| watchdog.sender().spare(pid));
-        let spawner = Spawner::start(watchdog.sender().clone())?;
+        let spawner = Spawner::start(&watchdog)?;
         crate::raise_descriptor_limit();
         let (ranks, groups, standbys, table) = Default::default();
         let (attached, stop) = (None, None);

@@ -1,5 +1,6 @@
 //! A group, a job or a registration, which takes one call at a time.
 
+use std::panic::resume_unwind;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -8,7 +9,7 @@ use tokio::task::JoinSet;
 
 use crate::call::Call;
 use crate::error::misuse;
-use crate::process::Local;
+use crate::process::{Local, shared};
 
 pub(crate) struct Exclusive<V> {
     value: Local<Arc<Mutex<Option<V>>>>,
@@ -46,12 +47,20 @@ impl<V: Send + 'static> Exclusive<V> {
         F: Future<Output = PyResult<()>> + Send,
     {
         let (value, is_ending) = (Arc::clone(self.value.get()?), Arc::clone(&self.is_ending));
-        Ok(Call::new(async move {
+        begun_at_once(async move {
             _ = is_ending.set(());
             let Some(value) = value.lock().await.take() else { return Ok(()) };
             work(value).await
-        }))
+        })
     }
+}
+
+/// A call that goes on if it is cancelled, since an ending that never began would keep a lock or a rank.
+pub(crate) fn begun_at_once(
+    work: impl Future<Output = PyResult<()>> + Send + 'static,
+) -> PyResult<Call> {
+    let task = shared()?.runtime.spawn(work);
+    Ok(Call::new(async { task.await.unwrap_or_else(|error| resume_unwind(error.into_panic())) }))
 }
 
 /// Runs `work` in a task, so that it lets go even when a signal's handler ends it from the same thread.

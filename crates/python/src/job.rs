@@ -104,11 +104,11 @@ impl Job {
         Ok(Self(Exclusive::new(job.map_err(of_group)?)))
     }
 
-    /// Gives whether the job goes on, and the round unless `patience` has passed first.
-    fn next_round(&self, patience: Seconds) -> PyResult<Call> {
+    /// Gives whether the job goes on, and the round unless `limit` has passed first.
+    fn next_round(&self, limit: Seconds) -> PyResult<Call> {
         let (has_left, shared) = (|| Ok((false, None)), shared()?);
         self.0.call(has_left, async move |mut job| {
-            let Ok(round) = timeout(patience.0, job.next_round()).await else {
+            let Ok(round) = timeout(limit.0, job.next_round()).await else {
                 return Ok((true, None));
             };
             let round = round.map_err(of_group)?.map(|round| Round::split(round, &shared.sockets));
@@ -171,8 +171,8 @@ impl Round {
         Ok(self.end.get()?.clone().now_or_never().map(describe))
     }
 
-    fn wait_for_end(&self, patience: Seconds) -> PyResult<Call> {
+    fn wait_for_end(&self, limit: Seconds) -> PyResult<Call> {
         let end = self.end.get()?.clone();
-        Ok(Call::new(async move { Ok(timeout(patience.0, end).await.ok().map(describe)) }))
+        Ok(Call::new(async move { Ok(timeout(limit.0, end).await.ok().map(describe)) }))
     }
 }

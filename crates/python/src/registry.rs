@@ -1,6 +1,6 @@
 //! Discovery and locks.
 
-use musterpoint::rendezvous::{self, Patience};
+use musterpoint::rendezvous::{self, WaitLimit};
 use musterpoint_util::timeout;
 use pyo3::prelude::*;
 
@@ -64,10 +64,10 @@ impl Registry {
     }
 
     fn lock(&self, name: String, value: String, timeout: Option<Seconds>) -> PyResult<Call> {
-        let patience = timeout.map_or(Patience::Unlimited, |limit| Patience::Within(limit.0));
+        let limit = timeout.map_or(WaitLimit::Unlimited, |time| WaitLimit::Within(time.0));
         let registry = self.0.get()?.clone();
         Ok(Call::new(async move {
-            registry.acquire(&name, value, patience).await.map(Lock::new).map_err(of_group)
+            registry.acquire(&name, value, limit).await.map(Lock::new).map_err(of_group)
         }))
     }
 
@@ -93,7 +93,7 @@ impl Registration {
 impl Watch {
     /// The newest view once it is not `last`. The caller keeps that, so that a result which is lost
     /// to a cancellation comes again. Gives whether the watch is open too.
-    fn after(&self, last: Option<&View>, patience: Seconds) -> PyResult<Call> {
+    fn after(&self, last: Option<&View>, limit: Seconds) -> PyResult<Call> {
         let last = last.map(|view| view.0.clone());
         self.0.call(
             || (false, None),
@@ -107,7 +107,7 @@ impl Watch {
                         }
                     }
                 };
-                Ok((true, timeout(patience.0, changed).await.ok().transpose()?))
+                Ok((true, timeout(limit.0, changed).await.ok().transpose()?))
             },
         )
     }
@@ -129,11 +129,11 @@ impl Lock {
         self.lock.look(rendezvous::Lock::is_held).unwrap_or(false)
     }
 
-    fn lost(&self, patience: Seconds) -> PyResult<Call> {
+    fn lost(&self, limit: Seconds) -> PyResult<Call> {
         self.lock.call(
             || Some("the lock has been released".to_owned()),
             async move |lock| {
-                Ok(timeout(patience.0, lock.lost()).await.ok().map(|error| error.to_string()))
+                Ok(timeout(limit.0, lock.lost()).await.ok().map(|error| error.to_string()))
             },
         )
     }

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock, SetOnce};
 
 use crate::call::Call;
-use crate::exclusive::unless_ended;
+use crate::exclusive::{begun_at_once, unless_ended};
 use crate::process::Local;
 
 pub(crate) struct Shareable<V> {
@@ -50,10 +50,10 @@ impl<V: Send + Sync + 'static> Shareable<V> {
         F: Future<Output = PyResult<()>> + Send,
     {
         let (value, is_ending) = (Arc::clone(self.value.get()?), Arc::clone(&self.is_ending));
-        Ok(Call::new(async move {
+        begun_at_once(async move {
             _ = is_ending.set(());
             let Some(value) = value.write().await.take() else { return Ok(()) };
             work(value).await
-        }))
+        })
     }
 }

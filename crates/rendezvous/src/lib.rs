@@ -52,7 +52,7 @@ pub use musterpoint_transport::Security;
 pub use peers::{Link, Peers};
 pub use placement::Placement;
 #[doc(hidden)]
-pub use registry::Patience;
+pub use registry::WaitLimit;
 pub use registry::{
     Entry, Lock, NamedEndpoints, Registration, Registry, RegistryBuilder, View, Watch,
 };

@@ -21,7 +21,7 @@ pub use self::builder::RegistryBuilder;
 use self::claim::{Backend, Handle, Stage};
 pub use self::endpoints::NamedEndpoints;
 pub(crate) use self::failure::Failure;
-pub use self::lock::{Lock, Patience};
+pub use self::lock::{Lock, WaitLimit};
 pub use self::watch::{Entry, View, Watch};
 use crate::Error;
 
@@ -143,7 +143,7 @@ impl Registry {
     ///
     /// Cancel safe, but it gives up its place in the queue.
     pub async fn lock(&self, name: &str) -> Result<Lock, Error> {
-        self.acquire(name, String::new(), Patience::Unlimited).await
+        self.acquire(name, String::new(), WaitLimit::Unlimited).await
     }
 
     /// Like [`lock`](Self::lock), for `timeout`. A store that has fallen silent adds up to 1 s to that.
@@ -156,7 +156,7 @@ impl Registry {
     ///
     /// As for [`lock`](Self::lock).
     pub async fn lock_within(&self, name: &str, timeout: Duration) -> Result<Lock, Error> {
-        self.acquire(name, String::new(), Patience::Within(timeout)).await
+        self.acquire(name, String::new(), WaitLimit::Within(timeout)).await
     }
 
     /// Like [`lock`](Self::lock), but gives `None` if another holds it or waits for it.
@@ -172,7 +172,7 @@ impl Registry {
     ///
     /// Cancel safe.
     pub async fn try_lock(&self, name: &str) -> Result<Option<Lock>, Error> {
-        match self.acquire(name, String::new(), Patience::Try).await {
+        match self.acquire(name, String::new(), WaitLimit::Try).await {
             Err(error) if error.is_lock_taken() => Ok(None),
             result => result.map(Some),
         }
@@ -192,7 +192,7 @@ impl Registry {
         name: &str,
         value: impl ToString,
     ) -> impl Future<Output = Result<Lock, Error>> + Send {
-        self.acquire(name, value.to_string(), Patience::Unlimited)
+        self.acquire(name, value.to_string(), WaitLimit::Unlimited)
     }
 
     /// Like [`elect`](Self::elect), for `timeout`.
@@ -210,7 +210,7 @@ impl Registry {
         value: impl ToString,
         timeout: Duration,
     ) -> impl Future<Output = Result<Lock, Error>> + Send {
-        self.acquire(name, value.to_string(), Patience::Within(timeout))
+        self.acquire(name, value.to_string(), WaitLimit::Within(timeout))
     }
 
     /// Waits up to 2 s until the store has let go of all that has been dropped or cancelled.
@@ -230,9 +230,9 @@ impl Registry {
         &self,
         name: &str,
         value: String,
-        patience: Patience,
+        limit: WaitLimit,
     ) -> Result<Lock, Error> {
-        Lock::acquire(&self.0, name, value, patience).await
+        Lock::acquire(&self.0, name, value, limit).await
     }
 }
 

@@ -18,7 +18,7 @@ use nix::sys::signal::{SIGCHLD, kill};
 use nix::unistd::{Pid, getpid, getppid, setpgid, setsid};
 use tokio::sync::oneshot;
 
-use super::watchdog::WatchdogSender;
+use super::watchdog::{OWNERS, Watchdog, WatchdogSender};
 
 /// What a worker has for stdin.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,18 +49,20 @@ pub(crate) struct Spawner {
     /// How many tasks are not complete.
     busy: Arc<AtomicUsize>,
     watchdog: WatchdogSender,
+    owners: Arc<OsStr>,
     /// The limits on open files that the launcher was started with, which its children get.
     file_limit: (rlim_t, rlim_t),
 }
 
 impl Spawner {
-    pub(super) fn start(watchdog: WatchdogSender) -> io::Result<Self> {
+    pub(super) fn start(watchdog: &Watchdog) -> io::Result<Self> {
         let ((tasks, queued), file_limit) =
             (mpsc::channel::<Task>(), getrlimit(Resource::RLIMIT_NOFILE)?);
         thread::Builder::new()
             .name("spawner".into())
             .spawn(|| queued.into_iter().for_each(|task| task()))?;
-        Ok(Self { tasks, busy: Arc::default(), watchdog, file_limit })
+        let (owners, watchdog) = (watchdog.owners.as_os_str().into(), watchdog.sender().clone());
+        Ok(Self { tasks, busy: Arc::default(), watchdog, owners, file_limit })
     }
 
     /// While it is not, a child that has failed to start is the thread's own to reap.
@@ -72,11 +74,12 @@ impl Spawner {
     /// `inherited` under the same number.
     pub(crate) fn spawn(
         &self,
-        command: Command,
+        mut command: Command,
         input: Input,
         not_after: Option<Instant>,
         inherited: Option<OwnedFd>,
     ) -> impl Future<Output = io::Result<Pid>> + use<> {
+        command.env(OWNERS, &*self.owners);
         let (file_limit, watchdog) = (self.file_limit, self.watchdog.clone());
         self.run(move || spawn(command, (input, not_after, inherited), file_limit, watchdog))
     }
@@ -84,9 +87,10 @@ impl Spawner {
     /// The same for one that is no part of a round. `note` has it before anyone may reap it.
     pub(super) fn spawn_helper<F: FnOnce(Pid) + Send + 'static>(
         &self,
-        command: Command,
+        mut command: Command,
         note: F,
     ) -> impl Future<Output = io::Result<Pid>> + use<F> {
+        command.env(OWNERS, &*self.owners);
         let (file_limit, watchdog) = (self.file_limit, self.watchdog.clone());
         let how = (Input::Nothing, None, None);
         let spawning =

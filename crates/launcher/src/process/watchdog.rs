@@ -7,6 +7,7 @@
 mod process;
 mod record;
 
+use std::ffi::OsString;
 use std::io::{self, IoSlice, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
@@ -22,7 +23,13 @@ use nix::unistd::Pid;
 pub use self::process::run_watchdog;
 use self::record::{Record, SharedTime};
 
+/// Lists an id for each launcher above a process. Once a launcher has been killed, its descendants
+/// have other parents, and only this shows whose they were.
+pub(super) const OWNERS: &str = "MUSTERPOINT_OWNERS";
+
 pub(crate) struct Watchdog {
+    /// The value of [`OWNERS`] for this launcher's children.
+    pub(super) owners: OsString,
     pipe: Option<Arc<PipeWriter>>,
     sender: WatchdogSender,
     /// Keeps a write from raising SIGPIPE in a worker if the watchdog has been killed.
@@ -47,14 +54,20 @@ impl Watchdog {
         fcntl(&writer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         sockets.0.set_nonblocking(true)?;
         sockets.1.set_nonblocking(true)?;
+        let mut owners = std::env::var_os(OWNERS).unwrap_or_default();
+        owners.push(format!(":{}", uuid::Uuid::new_v4().simple()));
         let mut command = Command::new(std::env::current_exe()?);
-        command.arg("watchdog").stdin(reader.try_clone()?).stderr(Stdio::null());
+        command
+            .arg("watchdog")
+            .env(OWNERS, &owners)
+            .stdin(reader.try_clone()?)
+            .stderr(Stdio::null());
         let process =
             command.stdout(OwnedFd::from(sockets.1.try_clone()?)).process_group(0).spawn()?;
         let pipe = Arc::new(writer);
         let sender = WatchdogSender(Arc::downgrade(&pipe));
         let sockets = SocketKeeper(Arc::new(sockets));
-        Ok(Self { pipe: Some(pipe), sender, _reader: reader, sockets, epoch: 0, process })
+        Ok(Self { owners, pipe: Some(pipe), sender, _reader: reader, sockets, epoch: 0, process })
     }
 
     pub(crate) fn sender(&self) -> &WatchdogSender {
@@ -92,7 +105,7 @@ impl SocketKeeper {
     /// Keeps `socket` open, in place of the last, until the watchdog too has ended. So its peer
     /// sees it close only once the workers of a killed launcher have been killed.
     ///
-    /// The watchdog never reads: a descriptor stays open for as long as it is in its socket's queue.
+    /// The watchdog reads only then: a descriptor stays open for as long as it is in its socket's queue.
     pub(crate) fn hold_open(&self, socket: BorrowedFd<'_>) {
         let (ours, theirs) = &*self.0;
         _ = theirs.recv(&mut [0]);
@@ -104,6 +117,7 @@ impl SocketKeeper {
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
+        self.sender.send(Record::Quit);
         self.pipe = None;
         _ = self.process.wait();
     }

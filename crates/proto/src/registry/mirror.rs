@@ -9,7 +9,8 @@ use musterpoint_util::after;
 use super::message::{Entry, EntryId, MAX_PER_NAME, MAX_VALUE_LEN, Page};
 use crate::wire::{MAX_TEXT_LEN, ProtocolViolation};
 
-/// A holder may be between two dials for 400 ms, however short its silence time is.
+/// The time for an entry's process to dial again, once the store is back in its reach. It pauses for
+/// up to 400 ms between dials, however short its silence time is.
 const MIN_RETENTION: Duration = Duration::from_secs(1);
 
 /// One step from a set that a watcher has been shown to the next.
@@ -25,7 +26,7 @@ pub enum Change {
 pub(super) struct Mirror {
     /// `None` until the first whole set has come.
     shown: Option<Entries>,
-    /// Those of them that only an earlier store has listed, with the time until which they may return.
+    /// Those of them that the store has not listed on this connection, with the time until which they may return.
     retained: BTreeMap<EntryId, Instant>,
     /// What the pages since the last whole set have said, so that no half of one is ever shown.
     unshown: BTreeMap<EntryId, Option<Arc<Entry>>>,
@@ -106,6 +107,10 @@ impl Mirror {
         for (&id, entry) in self.shown.iter().flatten() {
             let until = match has_restarted {
                 true => Some(after(at, entry.silence.max(MIN_RETENTION).saturating_sub(uptime))),
+                // What has cut this watcher off may have cut that process off too.
+                false if !self.is_current && entry.fence.is_none() => {
+                    Some(earlier.get(&id).copied().unwrap_or_else(|| after(at, MIN_RETENTION)))
+                }
                 false => earlier.get(&id).copied(),
             };
             match until.filter(|&until| now < until) {

@@ -158,6 +158,23 @@ fn an_entry_goes_after_the_silence_time_and_returns_with_its_holder() {
 }
 
 #[test]
+fn an_entry_that_was_cut_off_with_its_watcher_has_time_to_return() {
+    let mut world = world(3);
+    world.claim(0, "name", entry("a"));
+    world.claim(1, "name", entry("b"));
+    let watch = world.claim(2, "name", ClaimKind::Watch);
+    world.settle();
+    world.clients.iter_mut().for_each(|client| client.is_cut_off = true);
+    world.pass(2 * SILENCE);
+    world.clients[2].is_cut_off = false;
+    world.pass(SILENCE / 4);
+    assert_eq!(world.values(2, watch), ["a", "b"]);
+    world.clients[0].is_cut_off = false;
+    world.pass(SILENCE / 2);
+    assert_eq!(world.values(2, watch), ["a"]);
+}
+
+#[test]
 fn after_a_restart_an_entry_is_shown_until_its_holder_has_had_time_to_return() {
     let mut world = world(2);
     world.claim(0, "name", entry("a"));

@@ -24,12 +24,16 @@ class Claim:
         _kept.discard(self)
 
 
-class Registration(Claim):
-    """An entry under a name, until `withdraw`, the end of a `with` block, or that of this process."""
+class RegistrationBase(Claim):
+    """What the blocking and the asyncio forms of a registration have in common."""
 
     def __init__(self, native: _native.Registration) -> None:
         super().__init__()
         self._native = native
+
+
+class Registration(RegistrationBase):
+    """An entry under a name, until `withdraw`, the end of a `with` block, or that of this process."""
 
     def withdraw(self) -> None:
         """Removes the entry."""
@@ -44,7 +48,7 @@ class Registration(Claim):
             self.withdraw()
 
 
-class Holding(Claim):
+class LockBase(Claim):
     """What the blocking and the asyncio forms of a lock have in common."""
 
     def __init__(self, native: _native.Lock) -> None:
@@ -68,7 +72,7 @@ class Holding(Claim):
         return nullcontext() if ends_well else suppress(LockLost)
 
 
-class Lock(Holding):
+class Lock(LockBase):
     """The lock of a name, until `release`, the end of a `with` block, or that of this process.
 
     It is lost if this process is frozen or cut off for the silence time. A `with` block that would
@@ -80,7 +84,7 @@ class Lock(Holding):
         return self._native.lost(math.inf if timeout is None else timeout).wait()
 
     def release(self) -> None:
-        """Releases it. Raises `LockLost` unless it was held right up to now."""
+        """Releases it. Raises `LockLost` unless it was held right up to now. A second call does nothing."""
         self._let_go()
         self._native.release().wait()
 
@@ -93,11 +97,11 @@ class Lock(Holding):
                 self.release()
 
 
-class Following:
+class WatchBase:
     """What the blocking and the asyncio forms of a watch have in common."""
 
-    def __init__(self, native: _native.Watch) -> None:
-        self._native, self._pid = native, os.getpid()
+    def __init__(self, native: _native.Watch, timeout: Seconds) -> None:
+        self._native, self._timeout, self._pid = native, timeout, os.getpid()
         self._given: View | None = None
 
     @staticmethod
@@ -108,15 +112,15 @@ class Following:
         return view
 
 
-class Watch(Following):
+class Watch(WatchBase):
     """An iterator of a name's `View`s: the current one, and then one after each change.
 
     A caller that is slow skips to the newest. It goes on while the store is away, until `close`.
     """
 
     def current(self) -> View:
-        """The newest view. It waits only for the first."""
-        return self._view(self._native.after(None, math.inf).wait())
+        """The newest view. It waits only for the first, and for at most the registry's `timeout`."""
+        return self._view(self._native.after(None, self._timeout).wait())
 
     def next(self, timeout: Seconds | None = None) -> View:
         """The iterator's next view, or `Timeout`."""
@@ -144,14 +148,15 @@ class Watch(Following):
             self.close()
 
 
-class Directory:
+class RegistryBase:
     """What the blocking and the asyncio forms of a registry have in common."""
 
     def __init__(self, store: Address | None = None, *, silence: Seconds = 10, timeout: Seconds = 300) -> None:
         self._native = _native.Registry(address_text(store), silence, timeout)
+        self._timeout = timeout
 
 
-class Registry(Directory):
+class Registry(RegistryBase):
     """Where services find each other by name, and take turns. Any number of threads may share it.
 
     `store` has the default of `Store`, and may be `etcd://HOST:PORT,…`. `silence` is how long this
@@ -165,7 +170,7 @@ class Registry(Directory):
 
     def watch(self, name: str) -> Watch:
         """Follows the entries of `name`, and the holder of its lock."""
-        return Watch(self._native.watch(name))
+        return Watch(self._native.watch(name), self._timeout)
 
     def lock(self, name: str, *, timeout: Seconds | None = None) -> Lock:
         """Waits for the lock of `name`, behind those who asked earlier. `Timeout` names the holder."""

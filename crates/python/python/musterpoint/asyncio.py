@@ -268,12 +268,8 @@ class JobControl(_control.Target):
 
 
 @_documented_by(_registry.Registration)
-class Registration(_registry.Claim):
+class Registration(_registry.RegistrationBase):
     """Like `musterpoint.Registration`, with `async with`."""
-
-    def __init__(self, native: _native.Registration) -> None:
-        super().__init__()
-        self._native = native
 
     async def withdraw(self) -> None:
         self._let_go()
@@ -287,7 +283,7 @@ class Registration(_registry.Claim):
 
 
 @_documented_by(_registry.Lock)
-class Lock(_registry.Holding):
+class Lock(_registry.LockBase):
     """Like `musterpoint.Lock`, with `async with`."""
 
     async def wait_lost(self, timeout: Seconds | None = None) -> str | None:
@@ -306,11 +302,11 @@ class Lock(_registry.Holding):
 
 
 @_documented_by(_registry.Watch)
-class Watch(_registry.Following):
+class Watch(_registry.WatchBase):
     """Like `musterpoint.Watch`, with `async for` and `async with`."""
 
     async def current(self) -> View:
-        return self._view(await run(self._native.after(None, math.inf)))
+        return self._view(await run(self._native.after(None, self._timeout)))
 
     async def next(self, timeout: Seconds | None = None) -> View:
         self._given = self._view(await run(self._native.after(self._given, math.inf if timeout is None else timeout)))
@@ -336,14 +332,14 @@ class Watch(_registry.Following):
 
 
 @_documented_by(_registry.Registry)
-class Registry(_registry.Directory):
+class Registry(_registry.RegistryBase):
     """Like `musterpoint.Registry`. Use `register`, `lock` and `elect` with `await` or `async with`."""
 
     def register(self, name: str, value: str) -> _Opening[Registration]:
         return _Opening(self._native.register(name, value), Registration)
 
     def watch(self, name: str) -> Watch:
-        return Watch(self._native.watch(name))
+        return Watch(self._native.watch(name), self._timeout)
 
     def lock(self, name: str, *, timeout: Seconds | None = None) -> _Opening[Lock]:
         return _Opening(self._native.lock(name, "", timeout), Lock)

@@ -38,8 +38,8 @@ pub(super) struct Backend {
 
 /// Each kind of claim has a task, and a connection to our store once it needs one.
 ///
-/// A watch's news must not share a connection with the others. If it is unread when the process dies,
-/// or finds the connection gone, that is reset, which passes no lock on and ends every entry.
+/// Watches get messages at any time, and a process that dies with one unread resets its connection. A
+/// store passes a lock on at once only after a FIN, so watches must not share that connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Lane {
     Entries,
@@ -179,7 +179,9 @@ impl Contact {
     pub(super) fn note_trouble(contact: &watch::Sender<Self>, trouble: String, is_final: bool) {
         contact.send_modify(|own| {
             if own.has_answered && own.trouble.is_none() {
-                tracing::warn!("{trouble}; watches keep their last set meanwhile");
+                tracing::warn!(
+                    "{trouble}; meanwhile watches keep their last set, and leases run out"
+                );
             }
             (own.trouble, own.is_final) = (Some(trouble), is_final);
         });

@@ -43,7 +43,7 @@ pub struct Lock {
 
 /// How long to wait for others who want a lock.
 #[derive(Debug, Clone, Copy)]
-pub enum Patience {
+pub enum WaitLimit {
     /// Not at all.
     Try,
     /// This long, with the time that the store takes.
@@ -57,15 +57,15 @@ impl Lock {
         backend: &Arc<Backend>,
         name: &str,
         value: String,
-        patience: Patience,
+        limit: WaitLimit,
     ) -> Result<Self, Error> {
         let started = Instant::now();
         loop {
             let handle = backend.claim(name, ClaimKind::Lock(value.clone(), Standing::New))?;
-            let result = match patience {
-                Patience::Try => first_turn(&handle).await,
-                Patience::Within(limit) => turn_within(&handle, limit, started).await,
-                Patience::Unlimited => turn(&handle).await,
+            let result = match limit {
+                WaitLimit::Try => first_turn(&handle).await,
+                WaitLimit::Within(limit) => turn_within(&handle, limit, started).await,
+                WaitLimit::Unlimited => turn(&handle).await,
             };
             let fence = match result {
                 Ok(fence) => fence,

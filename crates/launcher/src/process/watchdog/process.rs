@@ -1,14 +1,16 @@
 //! The body of the watchdog process.
 
 use std::collections::HashSet;
-use std::io;
-use std::os::fd::AsFd;
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal::{self, SIGKILL, SIGTERM};
 use nix::sys::signal::{SigSet, kill, killpg};
-use nix::unistd::{Pid, getppid, read, write};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, Shutdown, recvmsg, shutdown};
+use nix::unistd::{Pid, getpid, getppid, read, write};
 
+use super::OWNERS;
 use super::record::{RECORD_LEN, Record, SharedTime};
 use crate::process::tree;
 
@@ -18,6 +20,7 @@ struct State {
     /// The group that was registered since the last announcement.
     newest: Option<Pid>,
     spared: HashSet<Pid>,
+    is_quitting: bool,
     epoch: u64,
     stop_at: Option<SharedTime>,
     kill_at: Option<SharedTime>,
@@ -48,6 +51,41 @@ pub fn run_watchdog() {
         }
     }
     state.groups.into_iter().for_each(|group| _ = killpg(group, SIGKILL));
+    if !state.is_quitting {
+        kill_orphans();
+        close_kept_socket();
+    }
+}
+
+/// Kills the descendants of a dead launcher that have left their groups, as GNU `timeout` does.
+fn kill_orphans() {
+    let owners = std::env::var(OWNERS).unwrap_or_default();
+    let (Some((_, id)), Some(own)) = (owners.rsplit_once(':'), tree::info(getpid())) else {
+        return;
+    };
+    let mut killed = HashSet::from([own.pid]);
+    // One that is being killed may have forked just before, so look again until none is new.
+    loop {
+        let found = tree::with_variable(OWNERS, id, own.started);
+        let new = Vec::from_iter(found.into_iter().filter(|&pid| killed.insert(pid)));
+        if new.is_empty() {
+            return;
+        }
+        new.into_iter().for_each(|pid| _ = kill(pid, SIGKILL));
+    }
+}
+
+/// Sends a FIN. With input unread, a mere exit would send an RST, which proves nothing to a store.
+fn close_kept_socket() {
+    let (mut byte, mut rights) = ([0], nix::cmsg_space!(RawFd));
+    let (own, mut data) = (io::stdout().as_raw_fd(), [IoSliceMut::new(&mut byte)]);
+    let message = recvmsg::<()>(own, &mut data, Some(&mut rights), MsgFlags::MSG_DONTWAIT);
+    if let Ok(message) = message
+        && let Ok(mut controls) = message.cmsgs()
+        && let Some(ControlMessageOwned::ScmRights(sockets)) = controls.next()
+    {
+        sockets.into_iter().for_each(|socket| _ = shutdown(socket, Shutdown::Write));
+    }
 }
 
 impl State {
@@ -62,6 +100,7 @@ impl State {
             }
             Record::Unregister(id) => _ = self.groups.remove(&Pid::from_raw(id)),
             Record::Spare(id) => _ = self.spared.insert(Pid::from_raw(id)),
+            Record::Quit => self.is_quitting = true,
             Record::Announce => self.newest = None,
             Record::Retract => _ = self.newest.take().map(|group| self.groups.remove(&group)),
             Record::Arm { epoch, stop_at, kill_at } => {

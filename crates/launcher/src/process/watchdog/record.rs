@@ -15,7 +15,13 @@ pub(super) enum Record {
     Spare(i32),
     Announce,
     Retract,
-    Arm { epoch: u64, stop_at: Option<SharedTime>, kill_at: Option<SharedTime> },
+    /// The launcher is ending by itself.
+    Quit,
+    Arm {
+        epoch: u64,
+        stop_at: Option<SharedTime>,
+        kill_at: Option<SharedTime>,
+    },
 }
 
 impl Record {

@@ -14,7 +14,8 @@ use crate::registry::status;
 use crate::text::in_seconds;
 use crate::wire::{MAX_TEXT_LEN, ProtocolViolation};
 
-/// About what each takes apart from its text. The first two are mostly the first nodes of their maps.
+/// About what each takes apart from its text. A session and a name have ordered maps, and each of
+/// those allocates a whole B-tree node for its first item.
 const SESSION_COST: usize = 1280;
 const NAME_COST: usize = 2048;
 const CLAIM_COST: usize = 512;
@@ -135,8 +136,8 @@ impl Table {
                 State::Listed(name.listing.add(session.entry(id, value, None)))
             }
             ClaimKind::Watch => {
-                (self.counts.watchers, name.watchers) =
-                    (self.counts.watchers + 1, name.watchers + 1);
+                self.counts.watchers += 1;
+                name.watchers += 1;
                 State::Watching { cursor: Cursor::default(), idle_at: 0 }
             }
             ClaimKind::Lock(value, standing) => {
@@ -169,7 +170,8 @@ impl Table {
                 name.listing.remove(version);
             }
             State::Holding(version) => {
-                (self.counts.holders, name.holder) = (self.counts.holders - 1, None);
+                self.counts.holders -= 1;
+                name.holder = None;
                 name.listing.remove(version);
                 self.work.push_back(Work::Grant(Arc::clone(&record.name)));
             }
@@ -178,8 +180,8 @@ impl Table {
                 name.queue.remove(&(ticket, id));
             }
             State::Watching { idle_at, .. } => {
-                (self.counts.watchers, name.watchers) =
-                    (self.counts.watchers - 1, name.watchers - 1);
+                self.counts.watchers -= 1;
+                name.watchers -= 1;
                 name.idle.remove(&(idle_at, id));
                 session.due.remove(&id.claim);
             }

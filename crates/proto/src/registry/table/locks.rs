@@ -13,8 +13,8 @@ use crate::registry::message::{Answer, Entry, Obstacle, Refusal, RegistryNotice,
 use crate::server::Config;
 use crate::wire::encode;
 
-/// How far ahead of the clock a client may say that a number was, in microseconds: a century. The limit
-/// moves on with the time, so that the next store too takes all that this one has counted on from there.
+/// A client tells a store the highest fence that it has seen. This caps how far ahead of the clock that
+/// may be, so that fences cannot overflow: a century, in microseconds.
 const MAX_LEAD: u64 = 100 * 365 * 86_400 * 1_000_000;
 
 #[derive(Debug)]
@@ -150,8 +150,8 @@ impl Table {
         let fence = self.locks.next_number(now);
         let state = name.hand_to(session.entry(id, value.to_string(), Some(fence)));
         session.claims.entry(id.claim).and_modify(|record| record.state = state);
-        (self.counts.waiters, self.counts.holders) =
-            (self.counts.waiters - 1, self.counts.holders + 1);
+        self.counts.waiters -= 1;
+        self.counts.holders += 1;
         let notice = encode(&RegistryNotice::About(id.claim, Answer::Granted(fence)));
         connections.send(link.id, Outgoing::Field(&[], notice.into()));
         self.follow_change(&key);

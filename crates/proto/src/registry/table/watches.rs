@@ -31,7 +31,10 @@ impl Table {
         let name = self.names.get_mut(&key)?;
         name.is_announcing =
             name.idle.first().is_some_and(|&(seen, _)| seen < name.listing.version());
-        let (_, id) = name.is_announcing.then(|| name.idle.pop_first())??;
+        if !name.is_announcing {
+            return None;
+        }
+        let (_, id) = name.idle.pop_first()?;
         let session = self.sessions.get_mut(&id.session).expect("it has a claim");
         // A watch that has yet to be told again on this connection begins afresh then.
         if let Some(link) = session.link
