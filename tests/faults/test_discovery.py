@@ -172,4 +172,4 @@ def test_a_stranger_can_neither_register_nor_watch_nor_lock(hosts):
     for line in ("register db a:1", "watch db", "lock db --try"):
         with within(5):
             command = f"env MUSTERPOINT_TOKEN=guess musterpoint --store {store} {line}"
-            assert "token is not the store's" in hosts[1].run(command + " true" * ("watch" not in line), code=1)
+            assert "token is not the store's" in hosts[1].run(command + " -- true" * ("watch" not in line), code=1)

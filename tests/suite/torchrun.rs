@@ -5,6 +5,7 @@ use nix::sys::signal::SIGUSR1;
 use crate::launching::sorted;
 use crate::process::{Process, command};
 use crate::support::*;
+use crate::unattended::{Job, until_said};
 
 /// `echo` stands in for Python, so a script's line shows its interpreter's arguments.
 fn torchrun(flags: &str, words: &[&str], variables: &[(&str, &str)]) -> Process {
@@ -107,4 +108,59 @@ async fn the_signals_and_the_timeouts_are_those_of_the_flags() {
         .map(|rank| shell(&format!("{flags} --node-rank {rank}"), "test $RANK = 1 || sleep 99"));
     assert_says(quick.finish().await.failure(1), &["have not finished within 100ms"]);
     assert_says(slow.finish().await.failure(1), &["node 1", "has left"]);
+}
+
+#[tokio::test]
+async fn the_next_stage_of_a_script_does_not_join_what_is_left_of_the_last() {
+    let port = ReservedPort::new();
+    let node = |rank: usize, script: &str| {
+        let flags = format!("--nnodes 2 --master-port {} --max-restarts 1", port.addr().port());
+        shell(&format!("{flags} --node-rank {rank}"), script)
+    };
+    let [mut killed, mut survivor] = [0, 1].map(|rank| node(rank, "echo first; sleep 99"));
+    tokio::join!(killed.line(), survivor.line());
+    killed.kill().await;
+    let next = node(0, "echo second");
+    assert_says(survivor.finish().await.failure(1), &["another run of the job"]);
+    assert_eq!(node(1, "echo second").finish().await.success(), "second\n");
+    next.finish().await.success();
+}
+
+#[tokio::test]
+async fn a_spare_with_another_command_does_not_share_in_the_success() {
+    let job = Job::new("--nodes 1", &[]).await;
+    let mut member = job.node("member", "");
+    member.line().await;
+    let (same, other) = (job.node("same", ""), job.node("other", "exit 1"));
+    job.until_status_has("2 spares").await;
+    job.touch("done");
+    same.finish().await.success();
+    assert_says(other.finish().await.failure(1), &["has run nothing", "another script"]);
+}
+
+#[tokio::test]
+async fn static_waits_for_a_port_that_is_taken_unless_another_job_has_it() {
+    let port = ReservedPort::new();
+    let (holder, flags) =
+        (port.listen(), format!("--nnodes 2 --master-port {}", port.addr().port()));
+    let mut first = shell(&flags, "echo up; sleep 99");
+    until_said(&mut first, "waiting for the coordinator's port").await;
+    drop(holder);
+    let _second = shell(&format!("{flags} --node-rank 1"), "echo up; sleep 99");
+    first.line().await;
+    let another = shell(&format!("{flags} --rdzv-id another"), "true").finish().await;
+    assert_says(another.failure(1), &["in use by the launcher of another job"]);
+}
+
+#[tokio::test]
+async fn a_job_has_succeeded_while_its_leftovers_still_run() {
+    let job = Job::new("", &[]).await;
+    let flags = format!("--nnodes 1:2 --settle 0 --silence 1s --store {}", job.coordinator.addr());
+    let done = job.folder.path().join("done");
+    // It outlasts the lease too.
+    let upload = format!("until [ -e {} ]; do sleep 0.02; done; sleep 1.5", done.display());
+    let run = shell(&flags, &format!("({upload}; echo uploaded) &"));
+    job.until_status_has("succeeded").await;
+    job.touch("done");
+    assert_eq!(run.finish().await.success(), "uploaded\n");
 }

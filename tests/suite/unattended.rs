@@ -122,6 +122,15 @@ async fn a_newcomer_that_cannot_reach_a_server_or_its_peers_costs_no_restart() {
 }
 
 #[tokio::test]
+async fn a_newcomer_that_times_out_in_a_collective_is_not_put_out() {
+    let job = Job::new("--nodes 1:2 --settle 50ms --grace 100ms --restarts 1", &[]).await;
+    let mut first = job.node("first", "");
+    until_printed(&mut first, "0 0 0/1").await;
+    let _newcomer = job.node("newcomer", "echo Gloo: Timed out waiting >&2; exit 1");
+    until_printed(&mut first, "2 1 0/2").await;
+}
+
+#[tokio::test]
 async fn a_spare_that_exits_with_a_fatal_code_at_once_gives_way_to_the_next() {
     let job = Job::new("--nodes 2 --restarts 2 --fatal-exit-codes 2", &[]).await;
     let mut good = job.node("good", "");

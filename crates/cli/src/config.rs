@@ -27,7 +27,8 @@ pub(crate) fn merge(
     mut cli: Command,
     subcommand: Option<&str>,
 ) -> Result<Vec<OsString>> {
-    if !words.iter().any(|word| word.as_encoded_bytes().starts_with(b"--config")) {
+    // torchrun's flags may be cut short.
+    if !words.iter().any(|word| word.as_encoded_bytes().starts_with(b"--c")) {
         return Ok(words);
     }
     // The file may have the arguments that are required.

@@ -125,11 +125,10 @@ impl Launch {
             let message = format!("--preload needs `python SCRIPT` or `python -m MODULE`: {why}");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
-        if let Nodes::Distributed(cluster) = &mut self.nodes
-            && !cluster.is_named
-        {
+        if let Nodes::Distributed(cluster) = &mut self.nodes {
             let (script, arguments) = script_of(&self.command);
-            cluster.job = internal::unnamed(cluster.job.clone(), script, arguments);
+            cluster.job =
+                internal::running(cluster.job.clone(), script, arguments, cluster.is_named);
         }
         self.policy.health_timeout = self.health_check.as_ref().map(|&(_, timeout)| timeout);
         self.policy.reports_events = self.on_event.is_some();

@@ -34,8 +34,9 @@ struct Settings {
     insists: bool,
     allow: Vec<String>,
     advertise: Option<String>,
-    /// The workers' script and its arguments, if the job's name is only a default.
-    unnamed: Vec<std::ffi::OsString>,
+    /// The workers' script and its arguments, if there are workers.
+    command: Vec<std::ffi::OsString>,
+    is_named: bool,
 }
 
 #[pyclass(frozen, module = "musterpoint._native")]
@@ -85,8 +86,8 @@ impl Job {
         if let Some(blocks) = blocks(&settings.allow)? {
             job = job.allow(blocks);
         }
-        if let Some((script, arguments)) = settings.unnamed.split_first() {
-            job = internal::unnamed(job, script, arguments);
+        if let Some((script, arguments)) = settings.command.split_first() {
+            job = internal::running(job, script, arguments, settings.is_named);
         }
         let (shared, coordinator) = (shared()?, Mutex::new(None));
         job = internal::on_coordinator(job, move |hosted| {

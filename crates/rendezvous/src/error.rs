@@ -7,6 +7,7 @@ use musterpoint_proto::job::message::{Conflict, Difference, Ending, Objection, O
 use musterpoint_proto::wire::ProtocolViolation;
 use musterpoint_proto::wire::{Departure, Process};
 use musterpoint_store::link::{Loss, OpenError};
+use musterpoint_util::Printable;
 use musterpoint_util::{IoCause, debug_as_display};
 
 use crate::{Ranks, Roster, RoundEnd, registry};
@@ -98,8 +99,12 @@ pub(crate) enum Cause {
     Cancelled,
     #[error("{0}")]
     Invalid(String),
-    #[error("cannot listen: {0}")]
+    #[error("{0}")]
     Listen(IoCause),
+    #[error(
+        "the master's port is in use by the launcher of another job; give this one another port"
+    )]
+    PortOfAnotherJob,
     #[error("cannot reach rank {rank}: {error}")]
     Dial { rank: usize, error: IoCause },
     #[error("the link with rank {rank} broke while the others were being made: {error}")]
@@ -188,8 +193,14 @@ impl fmt::Display for NoRound {
             }
             (_, Some(_)) => {}
         }
-        if let Some((number, ending)) = &self.last {
-            write!(f, "\nround {number} had ended: {ending}")?;
+        match &self.last {
+            // A launcher's reason is its whole report.
+            Some((number, Ending::Failed { rank, process, reason, .. })) => {
+                let first = Printable(reason.lines().next().unwrap_or_default().as_bytes());
+                write!(f, "\nround {number} had ended: node {rank} ({process}) failed: {first}")?;
+            }
+            Some((number, ending)) => write!(f, "\nround {number} had ended: {ending}")?,
+            None => {}
         }
         self.coordinator
             .iter()
@@ -293,9 +304,8 @@ impl Error {
             Cause::Objection(_) => ErrorKind::NotFound,
             Cause::Superseded => ErrorKind::Superseded,
             Cause::Group(Failure::Full { .. }) => ErrorKind::Full,
-            Cause::Group(Failure::Mismatch(_)) | Cause::Refused(Conflict::Terms { .. }) => {
-                ErrorKind::Mismatch
-            }
+            Cause::Group(Failure::Mismatch(_))
+            | Cause::Refused(Conflict::Terms { .. } | Conflict::Command) => ErrorKind::Mismatch,
             Cause::Group(Failure::TooMuchData) | Cause::TooLarge(_) | Cause::Invalid(_) => {
                 ErrorKind::InvalidInput
             }
@@ -313,7 +323,10 @@ impl Error {
             Cause::Cancelled | Cause::DriverStopped | Cause::DriverPanicked(_) => {
                 ErrorKind::Cancelled
             }
-            Cause::Listen(_) | Cause::Dial { .. } | Cause::LinkLost { .. } => ErrorKind::Link,
+            Cause::Listen(_)
+            | Cause::PortOfAnotherJob
+            | Cause::Dial { .. }
+            | Cause::LinkLost { .. } => ErrorKind::Link,
         }
     }
 

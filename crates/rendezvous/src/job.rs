@@ -10,13 +10,13 @@ mod coordinator_link;
 mod driver;
 mod ending;
 mod hosting;
+mod identity;
 pub mod internal;
 mod locator;
 mod participation;
 mod roster;
 mod round;
 mod task;
-mod unnamed;
 
 use std::ops::RangeInclusive;
 

@@ -78,10 +78,10 @@ pub(super) struct Flags {
     #[arg(long, value_name = "DIR")]
     pub(super) log_dir: Option<OsString>,
     /// Send streams to files: 1 stdout, 2 stderr, 3 both, or by local rank as in 0:1,1:3
-    #[arg(short, long, value_name = "STREAMS", default_value = "0", value_parser = streams)]
+    #[arg(short, long, value_name = "STREAMS", default_value = "0", value_parser = streams, alias = "re")]
     pub(super) redirects: ByRank,
     /// Send streams to files and to the console
-    #[arg(short, long, value_name = "STREAMS", default_value = "0", value_parser = streams)]
+    #[arg(short, long, value_name = "STREAMS", default_value = "0", value_parser = streams, alias = "t")]
     pub(super) tee: ByRank,
     /// The prefix of teed lines, with ${role_name}, ${local_rank}, ${rank} and ${hostname}
     #[arg(long, value_name = "TEXT")]

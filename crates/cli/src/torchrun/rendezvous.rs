@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use musterpoint::Endpoint;
 use musterpoint::rendezvous::internal::as_torchrun;
-use musterpoint::rendezvous::{Hosting, Job, JobBuilder};
+use musterpoint::rendezvous::{Hosting, Job};
 use musterpoint::socket::host_name;
 use musterpoint::socket::internal::{host_and_port, with_default_port};
 use musterpoint_launcher::Location;
@@ -41,7 +41,12 @@ pub(super) async fn choose(flags: &Flags, store: Option<Location>) -> Result<(St
         _ if flags.standalone => return Ok((random_name(), on_free_port()?)),
         _ if let Some(store) = store => {
             let job = Job::builder(&name, flags.nnodes.clone());
-            (flags.node_rank.into_iter().fold(job, JobBuilder::rank), store, conf.is_host)
+            match flags.node_rank {
+                Some(rank) if flags.rdzv_backend == "static" => {
+                    (job.rank(rank), store, conf.is_host)
+                }
+                _ => (job, store, conf.is_host),
+            }
         }
         "static" if flags.node_rank >= Some(most) => {
             return Err(Failure::usage(format!(

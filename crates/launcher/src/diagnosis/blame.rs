@@ -6,7 +6,9 @@ use std::time::Duration;
 use musterpoint_proto::job::message::{Blame, NodeFault, Policy};
 use musterpoint_proto::status::Ranks;
 
+use super::evidence::ExitReport;
 use super::finding::{Cause, Doubt, Finding};
+use super::patterns::is_timeout;
 use super::symptom::Symptom;
 use super::verdict::Verdict;
 use crate::placement::{Placement, within};
@@ -19,8 +21,8 @@ pub(crate) fn blame(verdict: &Verdict, own: &Placement, policy: &Policy, age: Du
     let faults = &own.round.faults;
     let is_fatal = !verdict.own_exit_codes.is_disjoint(&policy.fatal_exit_codes);
     let is_new = |&node: &usize| {
-        // The spare of a node that has just been excluded may only have met the same fault. But
-        // that one was not fatal.
+        // The spare of a node that has just been excluded may have met the same fault as that. Not if
+        // its exit code is fatal, though, since the job would have ended then.
         let may_inherit = faults.vacated_rank() == Some(node) && !is_fatal;
         faults.newcomers.contains(node)
             && age.saturating_sub(verdict.quiet_time()) < PROBATION
@@ -40,11 +42,22 @@ pub(crate) fn blame(verdict: &Verdict, own: &Placement, policy: &Policy, age: Du
         [node] if is_hardware => Blame::Node(node, NodeFault::Hardware),
         [node] => Blame::Node(node, NodeFault::Unspecified),
         // When ranks only complain of each other, the node that is new is all that has changed.
-        [] if let Some(node) = nodes_of(&verdict.failed()).into_iter().find(is_new) => {
+        [] if is_about_connections(verdict)
+            && let Some(node) = nodes_of(&verdict.failed()).into_iter().find(is_new) =>
+        {
             Blame::Node(node, NodeFault::Newcomer)
         }
         _ => Blame::Nobody,
     }
+}
+
+/// Whether ranks have failed to reach each other, and have not merely waited for one that may hang.
+fn is_about_connections(verdict: &Verdict) -> bool {
+    let has_waited = |first: &ExitReport| {
+        first.exception.iter().chain(&first.stderr).any(|line| is_timeout(line))
+    };
+    matches!(verdict.finding.doubt, Some(Doubt::AllLostTouch | Doubt::AnotherMayHang))
+        && !verdict.culprit.as_ref().is_some_and(has_waited)
 }
 
 /// Sets that have every rank which may be at fault. There is none if that could be any.

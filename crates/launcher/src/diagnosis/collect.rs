@@ -26,10 +26,8 @@ const EXIT_AFTER_EOF: Duration = Duration::from_millis(250);
 const QUOTED: usize = 8;
 /// A worker that runs on for this long after its group has failed has dealt with that.
 const LOST_PEERS_HOLD_FOR: Duration = Duration::from_secs(30);
-/// The most that a process usually takes from its exception to its exit.
+/// The most that a process usually takes from its exception, or its timer's signal, to its exit.
 const EXIT_TIME: Duration = Duration::from_secs(30);
-/// The same from its timer's signal, if it has a handler for that.
-const TIMER_EXIT_TIME: Duration = Duration::from_secs(3);
 const MAX_PATH_SHOWN: usize = 400;
 const MAX_ERROR_FILE_LEN: u64 = 1 << 20;
 
@@ -83,8 +81,12 @@ pub(crate) fn last_words(worker: &Worker, recorded: Option<String>) -> (LastWord
     let recent = LastWords::read(&recent, recorded);
     words.is_exception_old = words.exception.is_some() && recent.exception.is_none();
     let own_exit = worker.exit.filter(|_| !worker.is_stopped);
-    // It has handled that exception, and has ended for another reason.
-    if words.is_exception_old && own_exit.is_some_and(|(exit, _)| !exit.may_be_exception()) {
+    // It has handled that exception, and has ended for another reason. A lost peer or a broken device
+    // is not got over, and the worker has only been saving its state.
+    let is_handled = words.is_exception_old
+        && matches!(words.symptom, Symptom::Own | Symptom::Memory)
+        && own_exit.is_some_and(|(exit, _)| !exit.may_be_exception());
+    if is_handled {
         words = LastWords { lines: words.lines, ..recent };
     }
     // An exception of another kind shows that it has got past that failure.
@@ -187,7 +189,7 @@ impl StoreView {
         // A process can take long to die of a signal, as when it dumps core.
         let is_cause = |(timer, at): &&(Expired, Instant)| {
             exit.is_some_and(|(exit, ended_at)| {
-                exit.shell_code() == 128 + timer.signal as u8 || ended_at < *at + TIMER_EXIT_TIME
+                exit.shell_code() == 128 + timer.signal as u8 || ended_at < *at + EXIT_TIME
             })
         };
         ExitReport {
@@ -231,7 +233,7 @@ mod tests {
         let time = |seconds| start + Duration::from_secs(seconds);
         workers.add(0, Pid::this(), Default::default(), Default::default());
         let worker = &mut workers.all[0];
-        let traceback = b"Traceback (most recent call last):\n  File\nConnectionError: x\n";
+        let traceback = b"Traceback (most recent call last):\n  File\nImportError: x\n";
         worker.transcript.note(Stream::Stderr, traceback, start);
         prints.iter().for_each(|&at| worker.transcript.note(Stream::Stdout, b"step\n", time(at)));
         worker.exit = Some((exit, time(at)));
@@ -252,14 +254,13 @@ mod tests {
         ] {
             let report = after_traceback(prints, end, None);
             assert_eq!((report.exception.is_some(), report.is_exception_old), (is_kept, is_old));
-            assert_eq!(report.symptom.is_own(), !is_kept);
         }
     }
 
     #[test]
     fn a_timer_that_a_worker_has_outlived_is_not_its_ending() {
         for (end, is_cause) in
-            [((Exit(1 << 8), 1), true), ((Exit(9), 9), true), ((Exit(1 << 8), 9), false)]
+            [((Exit(1 << 8), 9), true), ((Exit(9), 60), true), ((Exit(1 << 8), 60), false)]
         {
             assert_eq!(after_traceback(&[], end, Some(0)).expired_timer.is_some(), is_cause);
         }

@@ -15,10 +15,25 @@ const TIE: Duration = Duration::from_millis(10);
 
 /// `workers` must be in the order in which they left, and one must have failed.
 pub(super) fn judge(workers: &[ExitReport]) -> Option<Finding> {
+    let mut finding = weigh_failures(workers)?;
+    let quoted = match finding.cause {
+        Cause::Failed(_) => workers.iter().find(|worker| Some(worker.rank) == finding.rank),
+        Cause::FailedAlike(_) => workers.iter().find(|worker| worker.has_failed()),
+        _ => None,
+    };
+    if quoted.is_some_and(|worker| worker.is_exception_old) {
+        finding.doubt.get_or_insert(Doubt::MayHaveHandled);
+    }
+    Some(finding)
+}
+
+fn weigh_failures(workers: &[ExitReport]) -> Option<Finding> {
     let failed: Vec<_> = workers.iter().filter(|worker| worker.has_failed()).collect();
     let first = *failed.first()?;
     if let Some(scope) = first.expired_timer.clone() {
+        let has_handler = first.exit.is_some_and(|exit| exit.shell_code() <= 128);
         let doubt = (workers.len() > 1).then_some(Doubt::MayHaveWaited);
+        let doubt = doubt.or(has_handler.then_some(Doubt::MayHaveHandled));
         return Some(Finding::of(first.rank, Cause::TimerExpired(scope), doubt));
     }
     let named = accused(first, workers).or_else(|| missed(&failed, workers));
@@ -263,7 +278,6 @@ mod tests {
             ("1/5/a 1/50/a -//", 1),
             ("1/5/m -//n 1/6/m", 1),
             ("1/5/m 0/9/ 0/1/", 1),
-            ("-//o 1/5/o -//o", 1),
             ("-//e 139/5/e -//e", 1),
         ] {
             assert_eq!(judged(ranks), (culprit, true), "{ranks}");
@@ -290,6 +304,7 @@ mod tests {
             ("-// 1/50/c", 1),
             ("0/5/ 1/500/c", 1),
             ("-//o 1/50/p -//o", 1),
+            ("-//o 1/5/o -//o", 1),
             ("1/5/m -//p -//", 1),
             ("1/5/m 1/900/m 1/6/m", 1),
             ("-// 137/5/t 1/50/p", 1),
@@ -305,6 +320,7 @@ mod tests {
             ("1/5/e 1/900/e", true),
             ("1/6/e 1/5/e 1/9/p", false),
             ("-//e 1/5/e -//e", false),
+            ("1/5/o 1/6/o", false),
         ] {
             let finding = judge(&workers(ranks)).unwrap();
             assert_eq!((finding.rank, finding.doubt.is_none()), (None, is_certain), "{ranks}");

@@ -114,6 +114,10 @@ pub(super) fn meaning_of(lines: &[&str]) -> Option<Symptom> {
     PATTERNS.iter().find(matches).map(|pattern| pattern.meaning)
 }
 
+pub(super) fn is_timeout(line: &str) -> bool {
+    ["imed out", "imeout"].iter().any(|text| line.contains(text))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

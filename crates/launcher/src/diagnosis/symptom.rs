@@ -40,7 +40,7 @@ pub(crate) type Accusation = (usize, String);
 pub(crate) struct LastWords {
     pub(crate) symptom: Symptom,
     pub(super) exception: Option<String>,
-    /// Stderr alone does not show this.
+    /// Whether the worker has gone on for a while after that. [`read`](Self::read) cannot tell.
     pub(super) is_exception_old: bool,
     pub(super) accusation: Option<Accusation>,
     pub(super) lines: Vec<String>,

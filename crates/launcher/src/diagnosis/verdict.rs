@@ -15,6 +15,7 @@ use super::evidence::{Exit, ExitReport, Quiet};
 use super::finding::{Cause, Doubt, EndingText, Finding, some_of};
 use super::judge::{judge, review_hang};
 use super::kind::{evidence_for, kind_of};
+use super::symptom::Symptom;
 use crate::placement::Placement;
 use crate::text::{cut, printable, ranks_text};
 
@@ -85,7 +86,10 @@ impl Verdict {
         };
         let is_about_peers = culprit.is_none_or(|c| !c.has_failed() || !c.symptom.is_own());
         let returned = workers.iter().filter(|worker| worker.has_returned && is_about_peers);
-        let own = workers.iter().filter(|worker| worker.symptom.is_own());
+        let own = workers.iter().filter(|worker| {
+            let is_past = worker.symptom == Symptom::LostConnection && worker.is_exception_old;
+            worker.symptom.is_own() || is_past
+        });
         let dumped = workers.iter().filter(|worker| worker.dump.is_some());
         let first_dump = dumped.clone().min_by_key(|w| w.rank).and_then(|w| w.dump.clone());
         Self {

@@ -14,20 +14,20 @@ pub(crate) struct Signals(Vec<(Request, unix::Signal)>);
 
 impl Signals {
     pub(crate) fn catch(stop_signals: &[Signal]) -> io::Result<Self> {
+        let stops = stop_signals.iter().map(|&signal| (signal, Request::Stop(signal)));
         let others = [SIGUSR1, SIGUSR2].map(|signal| (signal, Request::Forward(signal)));
         let others = others.into_iter().chain([(SIGTSTP, Request::Suspend)]);
-        // As under `nohup`. A shell ignores the other two for every command that it starts with `&`.
+        let others = others.filter(|(signal, _)| !stop_signals.contains(signal));
+        // One that is ignored, as under `nohup`, stays so. But a shell ignores SIGINT and SIGQUIT for
+        // every command that it starts with `&`, and scripts still stop a launcher with them.
         let own = tree::info(Pid::this());
-        let is_wanted = |signal: &&Signal| {
-            [SIGINT, SIGQUIT].contains(signal)
-                || !own.as_ref().is_some_and(|own| own.ignores(**signal))
+        let is_wanted = |&(signal, _): &(Signal, Request)| {
+            [SIGINT, SIGQUIT].contains(&signal)
+                || !own.as_ref().is_some_and(|own| own.ignores(signal))
         };
-        let caught = (stop_signals
-            .iter()
-            .filter(is_wanted)
-            .map(|&signal| (signal, Request::Stop(signal))))
-        .chain(others.filter(|(signal, _)| !stop_signals.contains(signal)))
-        .map(|(signal, request)| Ok((request, unix::signal(SignalKind::from_raw(signal as i32))?)));
+        let caught = stops.chain(others).filter(is_wanted).map(|(signal, request)| {
+            Ok((request, unix::signal(SignalKind::from_raw(signal as i32))?))
+        });
         Ok(Self(caught.collect::<io::Result<_>>()?))
     }
 

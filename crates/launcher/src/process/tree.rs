@@ -2,6 +2,7 @@
 //!
 //! Only Linux can list them. Elsewhere, none is found.
 
+use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
@@ -57,28 +58,15 @@ pub(crate) fn children(pid: Pid) -> Vec<Pid> {
     children.map(|child| Pid::from_raw(child as i32)).collect()
 }
 
-/// The processes, started at `since` or later, whose variable `name` has `text` in it. Unlike the
-/// rest here, it looks at every process.
+/// The value that the process was started with.
 #[cfg(target_os = "linux")]
-pub(super) fn with_variable(name: &str, text: &str, since: u64) -> Vec<Pid> {
-    use procfs::process::{Process, all_processes};
-
-    let has_it = |process: &Process| {
-        let value = process.environ().ok()?.remove(std::ffi::OsStr::new(name))?;
-        Some(value.to_string_lossy().contains(text))
-    };
-    // In a PID namespace with the outer `/proc`, the ids there would name other processes here.
-    if !Process::myself().is_ok_and(|own| own.pid == Pid::this().as_raw()) {
-        return Vec::new();
-    }
-    let all = all_processes().into_iter().flatten().flatten();
-    let recent = all.filter(|process| process.stat().is_ok_and(|stat| stat.starttime >= since));
-    recent.filter(|process| has_it(process) == Some(true)).map(|p| Pid::from_raw(p.pid)).collect()
+pub(super) fn variable(pid: Pid, name: &str) -> Option<OsString> {
+    procfs::process::Process::new(pid.as_raw()).ok()?.environ().ok()?.remove(&OsString::from(name))
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(super) fn with_variable(_: &str, _: &str, _: u64) -> Vec<Pid> {
-    Vec::new()
+pub(super) fn variable(_: Pid, _: &str) -> Option<OsString> {
+    None
 }
 
 #[cfg(not(target_os = "linux"))]

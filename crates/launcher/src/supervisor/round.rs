@@ -14,7 +14,7 @@ use nix::sys::signal::Signal::{self, SIGCONT, SIGTERM};
 use super::inquiry::Inquiry;
 use super::workers::Workers;
 use super::{
-    Action, Context, Event, Fault, JobEnd, JobEvent, LONG_GRACE, Notice, SHORT_GRACE,
+    Action, Context, Event, Fault, JobEnd, JobEvent, LONG_GRACE, MIN_WAIT, Notice, SHORT_GRACE,
     STANDBY_DELAY, Settings,
 };
 use crate::diagnosis::blame::blame;
@@ -34,6 +34,8 @@ pub(super) struct Round {
     workers: Workers,
     inquiry: Option<Inquiry>,
     progress: Progress,
+    /// Until when what the workers have left running may go on, once they have succeeded.
+    leftovers_end: Option<Instant>,
     /// When to start the next round's standbys.
     standbys_at: Option<Instant>,
 }
@@ -45,8 +47,6 @@ enum Progress {
     /// The lead has until then to say which ranks this node has.
     Greeting(Instant),
     Working,
-    /// This node's workers have succeeded, and what they have left running has until then.
-    Lingering(Instant),
     /// This node's workers have succeeded, and the other nodes have until then.
     Finished(Instant),
     /// This node has done its part in ending the round.
@@ -75,6 +75,7 @@ impl Round {
             workers: Workers::default(),
             inquiry: None,
             progress: Progress::Checking,
+            leftovers_end: None,
             standbys_at: None,
         }
     }
@@ -102,6 +103,8 @@ impl Round {
 
     pub(super) fn handle_input(&mut self, event: Event, context: &mut Context, now: Instant) {
         match event {
+            // The workers' leftovers have been freed of it.
+            Event::LeaseRenewed(_) if self.has_succeeded() && self.leftovers_end.is_some() => {}
             Event::LeaseRenewed(lease) => self.workers.renew(lease, context),
             Event::WatchdogFired => {
                 self.lapse(context, now);
@@ -165,6 +168,9 @@ impl Round {
         match end {
             JobEnd::Failed(ending) => self.take_ending(ending.clone(), context, now),
             JobEnd::Stopped(by) => self.take_ending(Ending::Stopped(by.clone()), context, now),
+            JobEnd::Succeeded if self.leftovers_end.is_some() => {
+                self.take_ending(Ending::Finished, context, now);
+            }
             JobEnd::Succeeded | JobEnd::Error(_) => {
                 self.close();
                 self.stop((SIGTERM, SHORT_GRACE), context, now);
@@ -175,13 +181,12 @@ impl Round {
     pub(super) fn next_timeout(&self) -> Option<Instant> {
         let own = match self.progress {
             Progress::Greeting(deadline) | Progress::Finished(deadline) => Some(deadline),
-            Progress::Lingering(deadline) if self.inquiry.is_none() => Some(deadline),
             Progress::Working if self.inquiry.is_none() => self.workers.failure_due(),
             _ => None,
         };
         let lead = self.lead.as_ref().and_then(Lead::next_timeout);
         let inquiry = self.inquiry.as_ref().and_then(Inquiry::next_timeout);
-        [own, lead, inquiry, self.standbys_at, self.workers.next_timeout()]
+        [own, lead, inquiry, self.leftovers_end, self.standbys_at, self.workers.next_timeout()]
             .into_iter()
             .flatten()
             .min()
@@ -223,13 +228,11 @@ impl Round {
         if let (Progress::Working, None) = (&self.progress, &self.inquiry) {
             self.watch_workers(context, now);
         }
-        if let (&Progress::Lingering(end), None) = (&self.progress, &self.inquiry)
-            && (now >= end || self.workers.have_ended())
+        if self.leftovers_end.take_if(|end| now >= *end || !self.workers.are_running()).is_some()
+            && self.workers.are_running()
         {
-            context
-                .actions
-                .extend((!self.workers.have_ended()).then_some(Action::Say(Notice::Leftovers)));
-            self.finish(context, now);
+            context.say(Notice::Leftovers);
+            self.stop((SIGTERM, SHORT_GRACE), context, now);
         }
         self.workers.start_next(context);
         let (place, workers) = ((self.node, self.info.size), &mut self.workers);
@@ -274,20 +277,20 @@ impl Round {
             self.inquiry = Some(Inquiry::new(has_timed_out));
         } else if self.workers.have_succeeded() {
             self.tell_lead(FromNode::Finished, context);
-            if !context.settings.awaits_leftovers {
-                return self.finish(context, now);
-            }
-            // It harms nobody, and has the driver say when they are gone. The lease goes on meanwhile.
-            context.act(Action::Stop { signal: SIGCONT, except: BTreeSet::new() });
-            self.progress = Progress::Lingering(after(now, context.grace(LONG_GRACE)));
+            self.finish(context, now);
         }
     }
 
     fn finish(&mut self, context: &mut Context, now: Instant) {
         context.act(Action::Propose(Ending::Finished));
         self.progress = Progress::Finished(after(now, context.settings.finish_timeout));
-        // For what the workers have left behind.
-        self.stop((SIGTERM, SHORT_GRACE), context, now);
+        if context.settings.awaits_leftovers {
+            // It harms nobody, and has the driver say when they are gone.
+            context.act(Action::Stop { signal: SIGCONT, except: BTreeSet::new() });
+            self.leftovers_end = Some(after(now, context.grace(LONG_GRACE).max(MIN_WAIT)));
+        } else {
+            self.stop((SIGTERM, SHORT_GRACE), context, now);
+        }
     }
 
     fn take_message(&mut self, message: ToNodes, context: &mut Context, now: Instant) {
@@ -305,7 +308,7 @@ impl Round {
             // A worker that has succeeded may yet be the culprit.
             (
                 ToNodes::AskReports { suspect, awaits_dumps },
-                Progress::Working | Progress::Lingering(_) | Progress::Finished(_),
+                Progress::Working | Progress::Finished(_),
             ) => {
                 self.inquiry
                     .get_or_insert_with(|| Inquiry::new(awaits_dumps))
@@ -346,8 +349,13 @@ impl Round {
         }
         let is_orderly = ending.is_ordered()
             || matches!(ending, Ending::Grown | Ending::Lost { how: Departure::Left, .. });
+        let spares_leftovers = ending == Ending::Finished && self.leftovers_end.is_some();
         self.close();
         self.progress = Progress::Ended(ending);
+        if spares_leftovers {
+            // No round follows a success, so they need no lease.
+            return self.workers.drop_lease(context);
+        }
         self.stop((SIGTERM, if is_orderly { LONG_GRACE } else { SHORT_GRACE }), context, now);
     }
 
@@ -397,6 +405,10 @@ impl Round {
             context.act(Action::Propose(ending));
             self.close();
         }
+    }
+
+    fn has_succeeded(&self) -> bool {
+        matches!(self.progress, Progress::Ended(Ending::Finished))
     }
 
     /// Whether nothing is known that ends the round.

@@ -80,13 +80,13 @@ fn exclusion_never_starves_a_job_that_has_enough_working_hosts() {
 
 #[test]
 fn the_histories_show_what_goes_wrong_without_the_watchdog_or_the_acknowledgements() {
-    for (flaw, symptom) in [
-        (Flaw::NoWatchdog, "runs beside"),
-        (Flaw::NoAcknowledgements, "after the job has succeeded"),
+    for (flaw, symptoms) in [
+        (Flaw::NoWatchdog, &["runs beside"][..]),
+        (Flaw::NoAcknowledgements, &["after the job has succeeded", "has another outcome"]),
     ] {
         let found =
             first_failure(0..2000, |dice| keep_their_promises(Mode::Steady, Some(flaw), dice));
         let (seed, message) = found.expect("no history fails");
-        assert!(message.contains(symptom), "seed {seed}: {message}");
+        assert!(symptoms.iter().any(|symptom| message.contains(symptom)), "seed {seed}: {message}");
     }
 }

@@ -125,6 +125,7 @@ fn round(restarts: u32) -> RoundInfo {
         silence: SILENCE,
         address: String::new(),
         free_port: 0,
+        command: None,
         is_loopback: true,
         faults: Default::default(),
     }

@@ -89,6 +89,11 @@ impl Workers {
         self.arm_watchdog(context);
     }
 
+    pub(super) fn drop_lease(&mut self, context: &mut Context) {
+        self.lease = None;
+        context.act(Action::DisarmWatchdog);
+    }
+
     pub(super) fn note_prepared(&mut self, ranks: Range<usize>) {
         self.unstarted = Some(ranks);
     }

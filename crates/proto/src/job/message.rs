@@ -26,7 +26,7 @@ pub use self::roster::Roster;
 pub(crate) use self::roster::Stage;
 pub use self::round::{RoundCall, RoundNotice};
 pub use self::steering::{Answer, Drains, Effect, Names, Objection, Operator, Order, Steer};
-pub use self::terms::{Difference, Fingerprint, Terms};
+pub use self::terms::{CommandDigest, Difference, Fingerprint, Terms};
 use crate::wire::{MAX_TEXT_LEN, Process, encode};
 use crate::wire::{op, put_field};
 
@@ -198,6 +198,8 @@ pub struct Announcement {
     pub process: Process,
     /// The rank that it states.
     pub rank: Option<usize>,
+    /// What its workers run, if it has any.
+    pub command: Option<CommandDigest>,
     /// The address at which it has reached the coordinator.
     pub coordinator: IpAddr,
     /// What it knows of its newest round.
@@ -371,6 +373,8 @@ pub struct RoundInfo {
     pub free_port: u16,
     /// Whether other hosts cannot reach that.
     pub is_loopback: bool,
+    /// What its members run, if that is the same on all.
+    pub command: Option<CommandDigest>,
     /// What has gone wrong before it.
     pub faults: Box<Faults>,
 }
@@ -384,6 +388,11 @@ impl RoundInfo {
             _ => false,
         };
         usize::from(is_about_lead && self.size > 1)
+    }
+
+    /// Whether all its members run one command, and `own` is another.
+    pub(crate) fn runs_other_than(&self, own: Option<CommandDigest>) -> bool {
+        self.command.zip(own).is_some_and(|(theirs, own)| theirs != own)
     }
 
     /// The outcome of the job, if `ending` leaves nothing to follow this round.

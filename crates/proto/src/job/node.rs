@@ -18,8 +18,9 @@ use self::round::Extension;
 use super::Lease;
 use super::history::History;
 use super::message::{
-    Announcement, Conflict, Drains, Ending, Exclusion, Introduction, JobCall, NodeReport, Operator,
-    Outcome, Reach, Record, Roster, RoundId, RoundInfo, Standing, Success, Terms, Unfit,
+    Announcement, CommandDigest, Conflict, Drains, Ending, Exclusion, Introduction, JobCall,
+    NodeReport, Operator, Outcome, Reach, Record, Roster, RoundId, RoundInfo, Standing, Success,
+    Terms, Unfit,
 };
 use crate::wire::{GRACE, Process};
 
@@ -38,6 +39,7 @@ pub struct Settings {
     pub id: u64,
     pub process: Process,
     pub rank: Option<usize>,
+    pub command: Option<CommandDigest>,
     pub reports_progress: bool,
 }
 
@@ -105,6 +107,7 @@ pub struct Node {
     history: Option<History>,
     introduction: Option<Introduction>,
     job_outcome: Option<Outcome>,
+    has_been_member: bool,
     /// The coordinator's address, while there is a connection to it.
     coordinator: Option<IpAddr>,
     /// How many connections there have been.
@@ -152,6 +155,7 @@ impl Node {
             history: None,
             introduction: None,
             job_outcome: None,
+            has_been_member: false,
             coordinator: None,
             connections: 0,
             deadline: None,
@@ -187,6 +191,11 @@ impl Node {
     /// Whether the coordinator's place is not that of a store which its owner may start again.
     pub fn may_take_over(&self) -> bool {
         self.connections == 0 || self.is_coordinator_in_node
+    }
+
+    /// Whether its coordinator has said that some node hosts it.
+    pub fn is_coordinator_in_node(&self) -> bool {
+        self.is_coordinator_in_node
     }
 
     /// Asks the coordinator to stop the job, if there is one.
@@ -372,7 +381,7 @@ impl Node {
 
     fn announce(&mut self, now: Instant) {
         let Some(coordinator) = self.coordinator else { return };
-        let Settings { job, terms, grace, id, process, rank, .. } = self.settings.clone();
+        let Settings { job, terms, grace, id, process, rank, command, .. } = self.settings.clone();
         self.send(JobCall::Announce(Box::new(Announcement {
             job,
             terms,
@@ -381,6 +390,7 @@ impl Node {
             connection: self.connections,
             process,
             rank,
+            command,
             coordinator,
             report: self.report(now),
             introduction: self.introduction.clone(),

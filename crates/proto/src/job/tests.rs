@@ -31,6 +31,7 @@ fn round() -> RoundInfo {
         silence: SILENCE,
         address: String::new(),
         free_port: 0,
+        command: None,
         is_loopback: true,
         faults: Default::default(),
     }
@@ -54,6 +55,7 @@ fn node(job: &str, now: Instant) -> (Node, JobCall) {
         id: 1,
         process: process(),
         rank: None,
+        command: None,
         reports_progress: job == "watched",
     };
     let mut node = Node::new(settings, now);

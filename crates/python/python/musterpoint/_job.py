@@ -114,7 +114,8 @@ class Membership:
             "insists": False,
             "allow": address_blocks(allow),
             "advertise": advertise,
-            "unnamed": [],
+            "command": [],
+            "is_named": True,
         }
         nodes = (nodes, nodes) if isinstance(nodes, int) else nodes
         self._job, self._pid = _native.Job(name, nodes, address_text(store), settings), os.getpid()

@@ -8,7 +8,9 @@ use musterpoint_acceptor::Cidr;
 use musterpoint_connector::{Connector, Endpoint, ToEndpoint};
 use musterpoint_proto::group::message::MAX_CARD_LEN;
 use musterpoint_proto::job::Settings;
-use musterpoint_proto::job::message::{Fingerprint, MAX_NODES, NodeCount, Policy, Terms};
+use musterpoint_proto::job::message::{
+    CommandDigest, Fingerprint, MAX_NODES, NodeCount, Policy, Terms,
+};
 use musterpoint_proto::wire::MAX_TEXT_LEN;
 use musterpoint_store::internal::allowed_by_variable;
 use musterpoint_store::{Server, ServerBuilder};
@@ -68,6 +70,7 @@ pub struct JobBuilder {
     pub(super) has_workers: bool,
     pub(super) policy: Policy,
     pub(super) unnamed: Option<Fingerprint>,
+    pub(super) command: Option<CommandDigest>,
     /// Whether no other node knows the job's name.
     pub(super) is_private: bool,
     /// Whether a coordinator that it hosts listens on every interface, even if it was given loopback.
@@ -98,6 +101,7 @@ impl JobBuilder {
             has_workers: false,
             policy: Policy::default(),
             unnamed: None,
+            command: None,
             is_private: false,
             hosts_everywhere: false,
             has_one_port: false,
@@ -298,6 +302,7 @@ impl JobBuilder {
             id: getrandom::u64().map_err(|error| format!("no random numbers: {error}"))?,
             process: this_process(),
             rank,
+            command: self.command,
             reports_progress: self.observer.is_some() || self.has_workers,
         })
     }

@@ -14,7 +14,7 @@ use musterpoint_socket::host_name;
 use musterpoint_store::link::StoreLink;
 use musterpoint_util::{deadline_in, timeout_at};
 
-use super::unnamed::user;
+use super::identity::user;
 use crate::error::{Cause, Context, Step, Subject};
 use crate::{Error, Security};
 
@@ -22,6 +22,8 @@ use crate::{Error, Security};
 const SILENCE: Duration = Duration::from_secs(5);
 /// How long to look for the next one. That outlasts a try at the last one's address, and an election.
 const TAKEOVER_TIME: Duration = Duration::from_secs(12);
+/// By then the nodes have found it.
+const REDIAL_TIME: Duration = Duration::from_secs(2);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_ANSWER_LEN: usize = 64 << 10;
 
@@ -167,25 +169,33 @@ impl JobControl {
         if !JobCall::Steer(Box::new(steer.clone())).is_valid() {
             return Err(Cause::Invalid(format!("a name is over {MAX_TEXT_LEN} bytes")));
         }
-        let (mut gives_up_at, mut is_taken) = (crate::now() + TAKEOVER_TIME, false);
+        let is_elected = !matches!(self.place, Place::Fixed(_));
+        let (mut lost_at, mut unknown_since, mut is_taken) = (crate::now(), None, false);
         loop {
             let cause = match self.try_once(steer, &mut is_taken).await {
                 Ok(effect) => return Ok(effect),
                 Err(cause) => cause,
             };
+            let now = crate::now();
             let may_pass = match &cause {
                 Cause::StoreLost { .. } => {
-                    gives_up_at = crate::now() + TAKEOVER_TIME;
+                    lost_at = now;
                     true
                 }
-                Cause::Open(_) => is_taken || !matches!(self.place, Place::Fixed(_)),
+                Cause::Open(_) => is_taken || is_elected,
                 Cause::NobodyElected => true,
-                // The new one knows the job and its hosts only once their nodes are back.
-                Cause::Objection(Objection::NoSuchJob(_) | Objection::NoSuchHost(_)) => is_taken,
+                // A new coordinator knows the job and its hosts only once their nodes are back, and
+                // between two coordinators etcd may have only the end of an earlier run.
+                Cause::Objection(
+                    Objection::NoSuchJob(_) | Objection::NoSuchHost(_) | Objection::Ended(_),
+                ) => {
+                    (is_taken || is_elected)
+                        && now < *unknown_since.get_or_insert(now) + REDIAL_TIME
+                }
                 Cause::Objection(_) => false,
                 _ => is_taken,
             };
-            if !may_pass || crate::now() >= gives_up_at {
+            if !may_pass || now >= lost_at + TAKEOVER_TIME {
                 return Err(cause);
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
@@ -255,7 +265,7 @@ async fn find_elected(
         (Some(name), _) if all.contains(name) => name.clone(),
         (None, [only]) => String::clone(only),
         (None, [_, _, ..]) => {
-            return Err(Cause::Objection(Objection::WhichJob(all.iter().collect())));
+            return Err(Cause::Objection(Objection::WhichJob(choice.iter().collect())));
         }
         _ => return Err(Cause::Objection(Objection::NoSuchJob(all.iter().collect()))),
     };

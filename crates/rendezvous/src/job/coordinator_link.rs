@@ -18,9 +18,9 @@ use musterpoint_store::link::{StoreLink, is_close};
 use musterpoint_util::timeout;
 use tokio::time::{Instant, sleep_until};
 
-use super::JobBuilder;
 use super::internal::NodeUpdate;
 use super::locator::{Dial, Locator};
+use super::{Hosting, JobBuilder};
 use crate::error::Cause;
 use crate::{Endpoint, now};
 
@@ -133,6 +133,8 @@ impl CoordinatorLink {
                     self.report_loss(&cause, node);
                     (self.state, self.failure) = (State::Idle, Some(cause));
                     self.locator.connection_lost(is_closed, node);
+                } else if node.is_coordinator_in_node() && self.lacks_own_port() {
+                    return Poll::Ready(Err(Cause::PortOfAnotherJob));
                 }
             }
             State::Dialing(dial, deadline) if *deadline == node.deadline() => {
@@ -158,6 +160,13 @@ impl CoordinatorLink {
             }
         }
         Poll::Ready(Ok(()))
+    }
+
+    /// Whether its workers are to find their store at the coordinator's port, which it does not have.
+    fn lacks_own_port(&self) -> bool {
+        self.job.has_one_port
+            && self.job.hosting == Some(Hosting::Always)
+            && self.hosted().strong_count() == 0
     }
 
     fn take_link(&mut self, link: StoreLink, node: &mut Node) {

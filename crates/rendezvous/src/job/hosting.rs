@@ -119,7 +119,7 @@ pub(super) async fn offer_store_at(job: &JobBuilder, address: &Endpoint) -> Resu
     let acceptor = Acceptor::bind(place).await;
     let acceptor = acceptor.map_err(|error| Cause::Listen(io::Error::from(error).into()))?;
     let address = address.with_port(acceptor.local_addr().port());
-    let store = Offered::Own(round_store(job, own_addresses()).listen(acceptor));
+    let store = Offered::Own(round_store(job, own_addresses()).in_node().listen(acceptor));
     Ok(Offer { store, address: Some(address), is_loopback: false })
 }
 
@@ -212,11 +212,24 @@ pub(super) async fn host_coordinator(
     match choice {
         Hosting::Never => None,
         Hosting::IfLocal => host_if_local(job, coordinator).await.map(Ok),
-        Hosting::Always => match Host::start(place, coordinator_store(job)).await {
-            // Its holder may be `musterpoint serve`.
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => None,
-            started => Some(started.map_err(|error| Cause::Listen(error.into()))),
-        },
+        Hosting::Always => Some(host_once_free(job, place).await),
+    }
+}
+
+/// If the port's holder is a `musterpoint serve`, the caller reaches that first.
+async fn host_once_free(job: &JobBuilder, place: Endpoint) -> Result<Host, Cause> {
+    let mut tries = 0;
+    loop {
+        match Host::start(place.clone(), coordinator_store(job)).await {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                tries += 1;
+                if tries == 2 {
+                    tracing::warn!(%error, "waiting for the coordinator's port to fall free");
+                }
+                tokio::time::sleep(RETRY_INTERVAL).await;
+            }
+            started => return started.map_err(|error| Cause::Listen(error.into())),
+        }
     }
 }
 

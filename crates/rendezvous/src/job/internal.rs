@@ -10,8 +10,8 @@ use musterpoint_proto::job::message::{
 use musterpoint_store::Server;
 
 pub use super::coordination::OwnCoordinator;
+pub use super::identity::running;
 use super::task::{Command, Update};
-pub use super::unnamed::unnamed;
 use super::{Hosting, Job, JobBuilder, Roster, Round};
 use crate::error::Cause;
 pub use crate::placement::scheduler::Scheduled;

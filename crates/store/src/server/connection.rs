@@ -123,6 +123,8 @@ impl Connection {
             // A write fails so when the client's FIN came before its RST.
             BrokenPipe | UnexpectedEof => Some(HangUp::Closed),
             ConnectionReset => Some(HangUp::Reset),
+            // That is no fault of the client's.
+            _ if reason_of(&error) == Some(&CloseReason::NewRound) => None,
             _ => return Err(error),
         };
         // Exiting without a word is the usual way for a client to leave.
@@ -338,4 +340,8 @@ fn new_token() -> [u64; 2] {
 
 fn closing(reason: CloseReason) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, reason)
+}
+
+fn reason_of(error: &io::Error) -> Option<&CloseReason> {
+    error.get_ref()?.downcast_ref()
 }

@@ -12,7 +12,7 @@ use nix::unistd::{Pid, getpid, getppid, read, write};
 
 use super::OWNERS;
 use super::record::{RECORD_LEN, Record, SharedTime};
-use crate::process::tree;
+use crate::process::tree::{self, ProcessInfo};
 
 #[derive(Default)]
 struct State {
@@ -50,29 +50,11 @@ pub fn run_watchdog() {
             state.fire(SIGKILL, launcher);
         }
     }
-    state.groups.into_iter().for_each(|group| _ = killpg(group, SIGKILL));
-    if !state.is_quitting {
-        kill_orphans();
-        close_kept_socket();
+    if state.is_quitting {
+        return state.kill_groups();
     }
-}
-
-/// Kills the descendants of a dead launcher that have left their groups, as GNU `timeout` does.
-fn kill_orphans() {
-    let owners = std::env::var(OWNERS).unwrap_or_default();
-    let (Some((_, id)), Some(own)) = (owners.rsplit_once(':'), tree::info(getpid())) else {
-        return;
-    };
-    let mut killed = HashSet::from([own.pid]);
-    // One that is being killed may have forked just before, so look again until none is new.
-    loop {
-        let found = tree::with_variable(OWNERS, id, own.started);
-        let new = Vec::from_iter(found.into_iter().filter(|&pid| killed.insert(pid)));
-        if new.is_empty() {
-            return;
-        }
-        new.into_iter().for_each(|pid| _ = kill(pid, SIGKILL));
-    }
+    state.kill_orphans(launcher);
+    close_kept_socket();
 }
 
 /// Sends a FIN. With input unread, a mere exit would send an RST, which proves nothing to a store.
@@ -107,6 +89,44 @@ impl State {
                 (self.epoch, self.stop_at, self.kill_at) = (epoch, stop_at, kill_at);
             }
         }
+    }
+
+    fn kill_groups(&self) {
+        self.groups.iter().for_each(|&group| _ = killpg(group, SIGKILL));
+    }
+
+    /// Kills the descendants of a launcher that has died. Some programs, such as GNU `timeout`, leave
+    /// their process group.
+    fn kill_orphans(&self, launcher: Pid) {
+        let (mut killed, mut quiet_passes) = (HashSet::new(), 0);
+        // A pass misses a process that is just being forked, or is getting another parent.
+        while quiet_passes < 2 {
+            let found = self.orphans(launcher).into_iter().filter(|&pid| killed.insert(pid));
+            let found = Vec::from_iter(found);
+            self.kill_groups();
+            // Children first, since a launcher among them may hold a lock for its own.
+            found.iter().rev().for_each(|&pid| _ = kill(pid, SIGKILL));
+            quiet_passes = if found.is_empty() { quiet_passes + 1 } else { 0 };
+        }
+    }
+
+    /// They get the same parent as this process. One that a batch queue has started with a worker's
+    /// variables does not, and is another job's.
+    fn orphans(&self, launcher: Pid) -> Vec<Pid> {
+        let owners = std::env::var(OWNERS).unwrap_or_default();
+        let (Some((_, id)), Some(own)) = (owners.rsplit_once(':'), tree::info(getpid())) else {
+            return Vec::new();
+        };
+        let is_marked =
+            |pid| tree::variable(pid, OWNERS).is_some_and(|all| all.to_string_lossy().contains(id));
+        let is_ours = |process: &ProcessInfo| {
+            process.pid != own.pid
+                && process.started >= own.started
+                && (self.groups.contains(&process.group) || is_marked(process.pid))
+        };
+        let adopted = [launcher, getppid()].into_iter().flat_map(tree::children);
+        let roots = adopted.filter_map(tree::info).filter(is_ours);
+        roots.flat_map(|root| tree::with_descendants(root.pid)).map(|process| process.pid).collect()
     }
 
     /// Signals every process of the round, those that have left their groups included.

@@ -202,6 +202,7 @@ impl Cluster {
             id: id as u64,
             process: process(id),
             rank: stated_rank,
+            command: None,
             reports_progress: id.is_multiple_of(2),
         };
         let supervisor = Supervisor::new(

@@ -7,7 +7,7 @@ use std::time::Instant;
 use hashbrown::HashMap;
 
 use super::Peer;
-use crate::job::message::Unfit;
+use crate::job::message::{CommandDigest, Unfit};
 use crate::wire::Process;
 
 /// A node's place in the order of arrival.
@@ -22,6 +22,7 @@ pub(super) struct NodeEntry {
     pub(super) connection: u64,
     pub(super) process: Process,
     pub(super) stated_rank: Option<usize>,
+    pub(super) command: Option<CommandDigest>,
     pub(super) coordinator: IpAddr,
     pub(super) role: Role,
     /// Its rank in the last round that it was in.

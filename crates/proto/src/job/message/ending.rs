@@ -269,6 +269,11 @@ pub enum Conflict {
     Rank { rank: usize, own: Process, other: Process },
     #[error("{}", difference.describe(own, other))]
     Terms { difference: Difference, own: Process, other: Process },
+    #[error(
+        "this node has run nothing: it was a spare of a job that has succeeded, but with another \
+         script or other arguments. Give each job a name of its own"
+    )]
+    Command,
     #[error("the coordinator has reached its memory limit, or the job has {MAX_NODES} nodes")]
     Full,
 }

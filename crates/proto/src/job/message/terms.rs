@@ -41,6 +41,10 @@ pub struct Fingerprint {
     user: Option<String>,
 }
 
+/// Stands for a launcher's script and its arguments.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CommandDigest([u8; 8]);
+
 /// The first thing that two nodes disagree on. Each pair has the newcomer's value first.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the messages say it")]
@@ -104,9 +108,7 @@ impl Fingerprint {
         states_rank: bool,
     ) -> Self {
         let cut = |text: &str| text[..text.floor_char_boundary(MAX_TEXT_LEN)].to_owned();
-        // No argument can hold a NUL.
-        let add = |digest: Sha256, argument| digest.chain_update(argument).chain_update([0]);
-        let arguments = arguments.into_iter().fold(Sha256::new(), add).finalize().into();
+        let arguments = digest_of(arguments);
         Self { script: cut(script), arguments, states_rank, user: Some(cut(user)) }
     }
 
@@ -122,6 +124,20 @@ impl Fingerprint {
             .or((compares_arguments && self.arguments != other.arguments)
                 .then_some(Difference::Arguments))
     }
+}
+
+impl CommandDigest {
+    /// `script` is a file's name, without its folder.
+    pub fn new<'a>(script: &'a str, arguments: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let digest = digest_of([script.as_bytes()].into_iter().chain(arguments));
+        Self(std::array::from_fn(|at| digest[at]))
+    }
+}
+
+fn digest_of<'a>(words: impl IntoIterator<Item = &'a [u8]>) -> [u8; 32] {
+    // No word can hold a NUL.
+    let add = |digest: Sha256, word| digest.chain_update(word).chain_update([0]);
+    words.into_iter().fold(Sha256::new(), add).finalize().into()
 }
 
 /// Both, if they differ.

@@ -5,7 +5,7 @@ use std::time::Instant;
 use musterpoint_util::after;
 
 use super::{Node, NodeAction};
-use crate::job::message::{Outcome, Standing, Success};
+use crate::job::message::{Conflict, Outcome, Standing, Success};
 
 impl Node {
     /// Whether it has seen its round end so that no other can follow.
@@ -38,7 +38,13 @@ impl Node {
             Success::No | Success::Possible => outcome,
         };
         self.job_outcome.get_or_insert(outcome.clone());
-        self.finish(NodeAction::Over(outcome));
+        // Whoever has started this node would take the success for that of its own command.
+        let is_stranger = !self.has_been_member
+            && self.standing.round().is_some_and(|r| r.runs_other_than(self.settings.command));
+        self.finish(match outcome {
+            Outcome::Succeeded if is_stranger => NodeAction::Refused(Conflict::Command),
+            outcome => NodeAction::Over(outcome),
+        });
     }
 
     pub(super) fn finish(&mut self, event: NodeAction) {

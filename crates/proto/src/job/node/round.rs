@@ -39,6 +39,7 @@ impl Node {
         let own = (rank, self.settings.process.clone());
         self.membership = Some(Membership::new(round.lead.clone(), own, round.silence, now));
         (self.deadline, self.is_past_deadline, self.roster) = (None, false, None);
+        self.has_been_member = true;
         if let Some(ending) = self.asked_ending.take() {
             self.propose(ending);
         }

@@ -84,7 +84,8 @@ class Attempt:
     def wait(self, keys: Sequence[str]) -> None:
         if not self.has_succeeded:
             self.multi_get(keys)
-        elif not self.round.wait(self.timeout):
-            raise Timeout(f"the other nodes have not finished within {self.timeout} of this one")
-        elif self.round.end_kind != "finished":
+            return
+        # With no limit: at a timeout torchrun would leave, which ends the others' work, and exit with 0.
+        self.round.wait()
+        if self.round.end_kind != "finished":
             raise RoundEnded(str(self.round.ended))

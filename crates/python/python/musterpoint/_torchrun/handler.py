@@ -50,10 +50,8 @@ def command_line() -> argparse.Namespace:
     return arguments
 
 
-def script_of_unnamed(run_id: str, arguments: argparse.Namespace) -> list[str]:
-    """The script and its arguments, if torchrun's command line has left the job without a name."""
-    if run_id.strip() not in ("none", ""):
-        return []
+def script_of(arguments: argparse.Namespace) -> list[str]:
+    """The script and its arguments."""
     return [arguments.training_script, *arguments.training_script_args] if vars(arguments) else sys.argv
 
 
@@ -79,9 +77,10 @@ class Handler(rendezvous.RendezvousHandler):  # type: ignore[misc]
             "insists": is_host is True,
             "allow": [],
             "advertise": parameters.local_addr,
-            "unnamed": script_of_unnamed(parameters.run_id, arguments),
+            "command": script_of(arguments),
+            "is_named": parameters.run_id.strip() not in ("none", ""),
         }
-        self._is_named = not settings["unnamed"]
+        self._is_named = settings["is_named"]
         self._run_id: str = parameters.run_id
         self._timeout, self._is_closed = numbers["join_timeout"], False
         self._job = _native.Job(self._run_id, (parameters.min_nodes, parameters.max_nodes), store, settings)

@@ -164,6 +164,7 @@ impl Job {
             is_drained: self.drains.hosts.contains_key(&process.host),
             process,
             stated_rank: rank,
+            command: announcement.command,
             coordinator,
             role: Role::Straggler,
             last_rank: None,

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use super::{Job, LastRound, Outbox, Phase, Role};
+use super::{Job, LastRound, NodeEntry, Outbox, Phase, Role};
 use crate::job::coordinator::plan::plan;
-use crate::job::message::{JobNotice, Outcome, Progress, Record, RoundId, RoundInfo};
+use crate::job::message::{JobNotice, NodeCount, Outcome, Progress, Record, RoundId, RoundInfo};
 
 /// How many members of each round keep the job's history. It is lost only with all of them.
 const HISTORY_KEEPERS: usize = 8;
@@ -36,6 +36,11 @@ impl Job {
 
     pub(super) fn form(&mut self, outbox: &mut Outbox, now: Instant) {
         let members = plan(&self.nodes, self.exclusions(), self.rules.terms.nodes);
+        if members.iter().any(|node| self.begins_another_job(node)) {
+            return self.end_run(Outcome::Superseded, outbox, now);
+        }
+        let command =
+            members[0].command.filter(|_| members.iter().all(|n| n.command == members[0].command));
         // Spares count too, since they have to probe the store.
         let coordinator =
             self.nodes.iter().map(|node| node.coordinator).find(|ip| !ip.is_loopback());
@@ -72,6 +77,7 @@ impl Job {
             address,
             free_port,
             is_loopback,
+            command,
             faults,
         };
         let members: Vec<_> = members.iter().map(|node| node.id).collect();
@@ -88,6 +94,14 @@ impl Job {
                 );
             }
         }
+    }
+
+    /// Whether `node` has come for a rank whose host has moved on, as to a script's next stage.
+    fn begins_another_job(&self, node: &NodeEntry) -> bool {
+        let NodeCount { min, max } = self.rules.terms.nodes;
+        let last = self.last.as_ref().filter(|_| !self.is_new_run() && min == max && max > 1);
+        node.stated_rank.is_some()
+            && last.is_some_and(|last| last.round.runs_other_than(node.command))
     }
 
     /// etcd has the round `id`, which may be the one that was proposed.
