@@ -73,6 +73,9 @@ pub enum JobCall {
     GiveUp,
     /// Stops the job, since this node cannot go on and the others are not to.
     Stop(Operator),
+    /// The node gives this connection up, since nothing is answered. Its close, which may be read much
+    /// later, is then not taken for the node's death.
+    HangUp,
     /// An operator's order, which is all that its connection carries.
     Steer(Box<Steer>),
 }
@@ -118,6 +121,7 @@ impl JobCall {
             | Self::Extend
             | Self::Committed(_)
             | Self::MayGrow
+            | Self::HangUp
             | Self::GiveUp => true,
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use musterpoint_proto::job::election::Revision;
-use musterpoint_proto::job::message::JobNotice;
+use musterpoint_proto::job::message::{JobCall, JobNotice};
 use musterpoint_proto::job::{Node, NodeAction};
 use musterpoint_proto::wire::GRACE;
 use musterpoint_proto::wire::decode;
@@ -130,6 +130,8 @@ impl CoordinatorLink {
                 if let Err(error) = field.and_then(|field| deliver(&field, node)) {
                     let (is_closed, cause) =
                         (is_close(&error), Cause::StoreLost { loss: link.loss(error) });
+                    let mut farewell = (!is_closed).then(|| JobCall::HangUp.to_request());
+                    _ = link.poll_send(cx, || farewell.take());
                     self.report_loss(&cause, node);
                     (self.state, self.failure) = (State::Idle, Some(cause));
                     self.locator.connection_lost(is_closed, node);

@@ -160,21 +160,25 @@ fn a_host_can_be_drained_after_its_launcher_has_died_and_stays_in_the_status() {
 
 #[test]
 fn an_order_uses_no_restart_though_the_lead_is_frozen() {
-    let frozen = || {
+    let frozen = |max_restarts| {
         let mut cluster = Cluster::new(2, 2);
-        cluster.max_restarts = 0;
+        cluster.max_restarts = max_restarts;
         let mut case = running(Policy { reports_events: true, ..default_policy() }, cluster, 3);
         case.cluster.hosts[0].is_frozen = true;
         case
     };
-    let mut case = frozen();
+    let mut case = frozen(1);
     assert_eq!(
         case.order(drain("host-0", false)),
         "host-0 is drained; round 1 runs on 2 nodes without it"
     );
-    assert_eq!(case.cluster.published[1]["cause"], "drained");
-    assert_eq!(frozen().order(Order::Restart(None)), "restarted: round 1 runs on 2 nodes");
-    assert_eq!(frozen().order(Order::Stop), "stopped");
+    assert_eq!(
+        (&case.cluster.published[1]["cause"], case.status().restarts_left),
+        (&"drained".into(), Some(1))
+    );
+    assert_eq!(frozen(1).order(Order::Restart(None)), "restarted: round 1 runs on 2 nodes");
+    assert_eq!(frozen(0).order(Order::Stop), "stopped");
+    assert!(frozen(0).order(Order::Restart(None)).ends_with("no restart is left"));
 }
 
 #[test]

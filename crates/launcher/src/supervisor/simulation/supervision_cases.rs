@@ -57,9 +57,7 @@ fn a_lost_host_costs_the_silence_time_whatever_its_workers_do() {
         let mut case = stubborn(Cluster::new(2, 3), 3);
         (0..3).filter(|&h| h != lost).for_each(|host| case.cluster.set_temper(host, Temper::Obeys));
         fault(&mut case, lost);
-        // A host whose packets still arrive is waited for, or given a rank that it cannot take.
-        let (number, silences) = [(1, 1), (1, 1), (1, 1), (1, 1), (1, 2), (2, 2)][index];
-        assert!(case.round(number).0 < silences * SILENCE + 2 * AT_ONCE, "case {index}");
+        assert!(case.round(1).0 < SILENCE + 2 * AT_ONCE, "case {index}");
         let signals = case.cluster.hosts[lost].launcher.workers[0].signals.iter();
         assert!(signals.map(|&(signal, _)| signal).eq([SIGTERM, SIGKILL]), "case {index}");
     }
@@ -237,6 +235,18 @@ fn a_spare_does_not_take_over_from_a_member_that_has_succeeded_unseen() {
     case.wait(2 * SILENCE);
     case.cluster.finish(0);
     assert_eq!((case.exit_code(0), case.exit_code(1), case.cluster.rounds.len()), (0, 1, 1));
+}
+
+#[test]
+fn a_coordinator_that_thaws_does_not_take_members_that_have_succeeded_for_dead() {
+    let mut case = Case::running(2, 2, 4);
+    case.cluster.server().is_paused = true;
+    case.wait(2 * SILENCE);
+    (0..2).for_each(|host| case.cluster.finish(host));
+    assert_eq!([0, 1].map(|host| case.exit_code(host)), [0, 0]);
+    case.cluster.heal();
+    assert_eq!([2, 3].map(|host| case.exit_code(host)), [1, 1]);
+    assert_eq!(case.cluster.rounds.len(), 1);
 }
 
 #[test]

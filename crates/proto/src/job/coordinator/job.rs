@@ -174,6 +174,7 @@ impl Job {
     ) {
         match call {
             JobCall::Announce(announcement) => self.announce(peer, announcement, outbox, now),
+            JobCall::HangUp => self.close(peer, true, outbox, now),
             JobCall::Extend => self.extend(peer, outbox, now),
             JobCall::Leave(report) => {
                 self.take_report(peer, *report, outbox, now);

@@ -41,7 +41,7 @@ pub(super) struct Membership {
     pub(super) success: Success,
     have_all_finished: bool,
     /// How an operator wants the round to end. That holds even if the lead never answers.
-    ordered: Option<Ending>,
+    pub(super) ordered: Option<Ending>,
     pub(super) has_ended: bool,
     pub(super) calls: VecDeque<RoundCall>,
 }
@@ -77,8 +77,6 @@ impl Membership {
     pub(super) fn propose(&mut self, ending: Ending) {
         if ending == Ending::Finished {
             self.success = Success::Possible;
-        } else if ending.is_ordered() {
-            self.ordered = Some(ending.clone());
         }
         // One of a kind is enough, which bounds the queue for a store that does not read.
         let call = RoundCall::End(ending);

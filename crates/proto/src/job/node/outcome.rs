@@ -5,7 +5,7 @@ use std::time::Instant;
 use musterpoint_util::after;
 
 use super::{Node, NodeAction};
-use crate::job::message::{Conflict, Outcome, Standing, Success};
+use crate::job::message::{Conflict, Ending, Outcome, Standing, Success};
 
 impl Node {
     /// Whether it has seen its round end so that no other can follow.
@@ -28,7 +28,11 @@ impl Node {
     pub(super) fn doubts_outcome(&self) -> bool {
         let Standing::Back(_, own, ending) = &self.standing else { return false };
         let was_cut_off = ending.is_silence() && [Some(0), Some(*own)].contains(&ending.rank());
-        self.is_decided() && (was_cut_off || self.success() == Success::Possible)
+        // Before the first lease, a member that has never heard back takes the round not to have formed.
+        let may_not_have_formed = self.membership.as_ref().is_some_and(|own| !own.is_granted)
+            && matches!(ending, Ending::Lost { .. });
+        self.is_decided()
+            && (was_cut_off || may_not_have_formed || self.success() == Success::Possible)
     }
 
     pub(in crate::job) fn conclude(&mut self, outcome: Outcome) {

@@ -53,7 +53,12 @@ impl Node {
 
     /// Asks the round's store to end it so, if it is running.
     pub fn propose(&mut self, ending: Ending) {
+        // With no restart left, a lead that is cut off may call the job a failure, so it has to be one.
+        let has_restart = self.standing.round().is_some_and(|r| r.restarts < r.max_restarts);
         if let Some(membership) = self.running() {
+            if matches!(ending, Ending::Stopped(_)) || (ending.is_ordered() && has_restart) {
+                membership.ordered = Some(ending.clone());
+            }
             membership.propose(ending);
         }
     }

@@ -124,6 +124,24 @@ fn a_member_believes_no_success_out_of_turn() {
 }
 
 #[test]
+fn a_loss_before_the_first_lease_does_not_decide_the_job_without_a_coordinator() {
+    for is_granted in [false, true] {
+        let now = Instant::now();
+        let ((mut node, _), last) = (node("job", now), RoundInfo { restarts: 1, ..round() });
+        node.handle_input(JobNotice::Assigned(last, 1), now).unwrap();
+        node.poll_output();
+        node.formed(now);
+        if is_granted {
+            renew(&mut node, Duration::ZERO, SILENCE, now);
+        }
+        node.disconnected(true, now);
+        node.round_broke(RoundBreak::LeadLost(Departure::Disconnected), now);
+        node.ready(now);
+        assert_eq!(node.job_outcome().is_some(), is_granted);
+    }
+}
+
+#[test]
 fn a_member_that_was_frozen_blames_itself() {
     let (now, told) = (Instant::now(), RoundBreak::Told(Ending::Grown));
     let own = Ending::Lost { rank: 1, process: process(), how: Departure::Silent };

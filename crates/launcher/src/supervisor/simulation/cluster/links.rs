@@ -155,6 +155,12 @@ impl Cluster {
                 || (!is_served
                     && (self.now >= heard + SILENCE || (peer.is_none() && !is_elected))) =>
             {
+                // A node that thaws finds its heartbeats overdue before it reads anything.
+                let is_closed = is_closed && (peer.is_none() || self.now < heard + SILENCE);
+                if let Some(link) = peer.filter(|_| !is_closed).and_then(|p| self.links.get_mut(&p))
+                {
+                    link.calls.push_back(JobCall::HangUp);
+                }
                 self.disconnect(id, peer.is_some(), is_closed);
             }
             Some(_) if is_served => {
