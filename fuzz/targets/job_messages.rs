@@ -27,7 +27,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, &[u8])>| {
         process: Process { host: String::new(), pid: 0 },
         rank: None,
         command: None,
-reports_progress: true,
+        reports_progress: true,
     };
     // The node is peer 0, and gives the fuzzer a job to meddle with.
     let mut node = Node::new(settings, now);
