@@ -200,21 +200,11 @@ def test_tls_client_certificates_and_passwords(hosts, tmp_path, build):
     )
     settings = {f"ETCDCTL_{key}": tmp_path / file for key, file in files.items()}
     held = run(
-        "musterpoint",
-        "lock",
-        "db",
-        "--store",
-        store,
-        "musterpoint",
-        "watch",
-        "db",
-        "--once",
-        "--store",
-        store,
+        *f"musterpoint lock db --store {store} -- musterpoint watch db --once --store {store}".split(),
         **settings,
     )
     assert held.startswith("+ holder")
-    for line in ("lock db true", "register db a true", "watch db"):
+    for line in ("lock db -- true", "register db a -- true", "watch db"):
         assert "permission denied" in run(
             "musterpoint", "--store", f"{store}/elsewhere", *line.split(), code=1, **settings
         )

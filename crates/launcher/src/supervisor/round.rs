@@ -103,7 +103,7 @@ impl Round {
 
     pub(super) fn handle_input(&mut self, event: Event, context: &mut Context, now: Instant) {
         match event {
-            // The workers' leftovers have been freed of it.
+            // The lease has been dropped, so that the workers' leftovers may outlast it.
             Event::LeaseRenewed(_) if self.has_succeeded() && self.leftovers_end.is_some() => {}
             Event::LeaseRenewed(lease) => self.workers.renew(lease, context),
             Event::WatchdogFired => {

@@ -1,5 +1,8 @@
 //! Stops, restarts and drains a job from outside.
 
+#[cfg(feature = "etcd")]
+mod elected;
+
 use std::fmt;
 use std::future::poll_fn;
 use std::time::Duration;
@@ -45,8 +48,8 @@ const MAX_ANSWER_LEN: usize = 64 << 10;
 ///
 /// - [`NotFound`](crate::ErrorKind::NotFound) if no job or host has that name, with those that there are.
 /// - [`Declined`](crate::ErrorKind::Declined) if the job has ended, or cannot do without the host.
-/// - [`TimedOut`](crate::ErrorKind::TimedOut) if there is no coordinator, that has lost touch with
-///   the job, or there is no effect in time.
+/// - [`TimedOut`](crate::ErrorKind::TimedOut) if there is no coordinator, if that has lost touch
+///   with the job, or if there is no effect in time.
 ///
 /// # Cancel safety
 ///
@@ -177,6 +180,7 @@ impl JobControl {
                 Err(cause) => cause,
             };
             let now = crate::now();
+            let mut is_recent = || now < *unknown_since.get_or_insert(now) + REDIAL_TIME;
             let may_pass = match &cause {
                 Cause::StoreLost { .. } => {
                     lost_at = now;
@@ -184,14 +188,12 @@ impl JobControl {
                 }
                 Cause::Open(_) => is_taken || is_elected,
                 Cause::NobodyElected => true,
-                // A new coordinator knows the job and its hosts only once their nodes are back, and
-                // between two coordinators etcd may have only the end of an earlier run.
-                Cause::Objection(
-                    Objection::NoSuchJob(_) | Objection::NoSuchHost(_) | Objection::Ended(_),
-                ) => {
-                    (is_taken || is_elected)
-                        && now < *unknown_since.get_or_insert(now) + REDIAL_TIME
+                // A new coordinator knows the job and its hosts only once their nodes are back.
+                Cause::Objection(Objection::NoSuchJob(_) | Objection::NoSuchHost(_)) => {
+                    (is_taken || is_elected) && is_recent()
                 }
+                // Between two coordinators, etcd may have only the end of an earlier run.
+                Cause::Objection(Objection::Ended(_)) => is_elected && !is_taken && is_recent(),
                 Cause::Objection(_) => false,
                 _ => is_taken,
             };
@@ -231,49 +233,8 @@ impl JobControl {
         match &self.place {
             Place::Fixed(endpoints) => Ok(endpoints.clone()),
             #[cfg(feature = "etcd")]
-            Place::Elected(etcd) => find_elected(etcd, &mut steer.job, limit).await,
+            Place::Elected(etcd) => elected::find(etcd, &mut steer.job, limit).await,
         }
-    }
-}
-
-/// Where the coordinator of `job` is. If there is no name, it fills in that of the only job.
-#[cfg(feature = "etcd")]
-async fn find_elected(
-    etcd: &crate::Etcd,
-    job: &mut Option<String>,
-    limit: Duration,
-) -> Result<EndpointList, Cause> {
-    use std::collections::BTreeSet;
-
-    use message::Progress;
-
-    let (coordinators, records) =
-        tokio::try_join!(etcd.list_coordinators(limit), etcd.list_records(limit))?;
-    let outcome_of = |name: &String| {
-        records.iter().find(|(own, _)| own == name).and_then(|(_, record)| match &record.progress {
-            Progress::Over(outcome) => Some(outcome.clone()),
-            Progress::Begun | Progress::Ended(..) => None,
-        })
-    };
-    let coordinator_of = |name: &String| coordinators.iter().find(|(own, _)| own == name);
-    let names = coordinators.iter().map(|(name, _)| name);
-    let all = BTreeSet::from_iter(names.chain(records.iter().map(|(name, _)| name)));
-    let is_live = |name: &&String| coordinator_of(name).is_some() || outcome_of(name).is_none();
-    let live = BTreeSet::from_iter(all.iter().copied().filter(is_live));
-    let choice = if live.is_empty() { &all } else { &live };
-    let name = match (job.as_ref(), Vec::from_iter(choice).as_slice()) {
-        (Some(name), _) if all.contains(name) => name.clone(),
-        (None, [only]) => String::clone(only),
-        (None, [_, _, ..]) => {
-            return Err(Cause::Objection(Objection::WhichJob(choice.iter().collect())));
-        }
-        _ => return Err(Cause::Objection(Objection::NoSuchJob(all.iter().collect()))),
-    };
-    let name = job.insert(name);
-    match (coordinator_of(name), outcome_of(name)) {
-        (Some((_, endpoint)), _) => Ok(endpoint.clone().into()),
-        (None, None) => Err(Cause::NobodyElected),
-        (None, outcome) => Err(Cause::Objection(Objection::Ended(outcome))),
     }
 }
 
