@@ -77,17 +77,19 @@ pub(crate) fn read_files(
 pub(crate) fn last_words(worker: &Worker, recorded: Option<String>) -> (LastWords, Option<Ranks>) {
     let end = worker.exit.map_or_else(Instant::now, |(_, at)| at);
     let mut words = LastWords::read(&worker.transcript.tail(), recorded.clone());
-    let recent = worker.transcript.recent_tail(end.checked_sub(EXIT_TIME));
-    let recent = LastWords::read(&recent, recorded);
-    words.is_exception_old = words.exception.is_some() && recent.exception.is_none();
-    let own_exit = worker.exit.filter(|_| !worker.is_stopped);
-    // It has handled that exception, and has ended for another reason. A lost peer or a broken device
-    // is not got over, and the worker has only been saving its state.
-    let is_handled = words.is_exception_old
-        && matches!(words.symptom, Symptom::Own | Symptom::Memory)
-        && own_exit.is_some_and(|(exit, _)| !exit.may_be_exception());
-    if is_handled {
-        words = LastWords { lines: words.lines, ..recent };
+    if words.exception.is_some() {
+        let recent = worker.transcript.recent_tail(end.checked_sub(EXIT_TIME));
+        let recent = LastWords::read(&recent, recorded);
+        words.is_exception_old = recent.exception.is_none();
+        let own_exit = worker.exit.filter(|_| !worker.is_stopped);
+        // It has handled that exception, and has ended for another reason. A lost peer or a broken
+        // device is not got over, and the worker has only been saving its state.
+        let is_handled = words.is_exception_old
+            && words.symptom.is_from_program()
+            && own_exit.is_some_and(|(exit, _)| !exit.may_be_exception());
+        if is_handled {
+            words = LastWords { lines: words.lines, ..recent };
+        }
     }
     // An exception of another kind shows that it has got past that failure.
     let is_cause = |(_, at): &&(Ranks, Instant)| {

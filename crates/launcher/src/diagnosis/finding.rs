@@ -7,7 +7,7 @@ use musterpoint_proto::job::message::Ending;
 use musterpoint_proto::status::Ranks;
 use serde::{Deserialize, Serialize};
 
-use super::evidence::Exit;
+use super::evidence::{Exit, ExitReport};
 use super::stacks::Location;
 use crate::text::ranks_text;
 
@@ -78,6 +78,12 @@ pub(super) enum Doubt {
 impl Finding {
     pub(super) fn of(rank: usize, cause: Cause, doubt: Option<Doubt>) -> Self {
         Self { rank: Some(rank), cause, doubt }
+    }
+
+    /// Its rank among `workers`, or the first of those that have failed alike.
+    pub(super) fn culprit<'a>(&self, workers: &'a [ExitReport]) -> Option<&'a ExitReport> {
+        let is_alike = matches!(self.cause, Cause::FailedAlike(_));
+        workers.iter().find(|w| Some(w.rank) == self.rank || (is_alike && w.has_failed()))
     }
 }
 

@@ -16,12 +16,8 @@ const TIE: Duration = Duration::from_millis(10);
 /// `workers` must be in the order in which they left, and one must have failed.
 pub(super) fn judge(workers: &[ExitReport]) -> Option<Finding> {
     let mut finding = weigh_failures(workers)?;
-    let quoted = match finding.cause {
-        Cause::Failed(_) => workers.iter().find(|worker| Some(worker.rank) == finding.rank),
-        Cause::FailedAlike(_) => workers.iter().find(|worker| worker.has_failed()),
-        _ => None,
-    };
-    if quoted.is_some_and(|worker| worker.is_exception_old) {
+    let is_failure = matches!(finding.cause, Cause::Failed(_) | Cause::FailedAlike(_));
+    if is_failure && finding.culprit(workers).is_some_and(|worker| worker.is_exception_old) {
         finding.doubt.get_or_insert(Doubt::MayHaveHandled);
     }
     Some(finding)
@@ -106,15 +102,22 @@ fn accused(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
     workers.iter().any(|w| w.rank == rank).then(|| Finding::of(rank, Cause::Accused(error), doubt))
 }
 
-/// The rank that our own library puts every other failure down to. Later failures may list earlier ones too.
+/// The rank that our own library puts every other failure down to.
 fn missed(failed: &[&ExitReport], workers: &[ExitReport]) -> Option<Finding> {
     let lists =
         |by: &ExitReport, rank| by.missed.as_ref().is_some_and(|ranks| ranks.contains(rank));
-    let mut absent = workers.iter().filter(|worker| lists(failed[0], worker.rank));
-    let culprit = absent
-        .next()
-        .filter(|own| failed.iter().all(|w| w.rank == own.rank || lists(w, own.rank)))?;
-    let others = some_of(absent.map(|worker| worker.rank)).map(Doubt::MissingToo);
+    let first = failed[0].rank;
+    let mut absent = Vec::from_iter(workers.iter().filter(|w| lists(failed[0], w.rank)));
+    absent.sort_by_key(|worker| (worker.missed.is_some(), !lists(worker, first)));
+    let (&culprit, others) = absent.split_first()?;
+    if !failed.iter().all(|w| w.rank == culprit.rank || lists(w, culprit.rank)) {
+        return None;
+    }
+    // The first to exit also lists the ranks that had waited beside it, and had given up sooner.
+    let has_waited =
+        |w: &ExitReport| lists(w, culprit.rank) && !lists(w, first) && !lists(w, w.rank);
+    let others = others.iter().filter(|worker| !has_waited(worker)).map(|worker| worker.rank);
+    let others = some_of(others).map(Doubt::MissingToo);
     // It may have been held up by a third rank, in some other library.
     let doubt = others.or((!culprit.symptom.is_own()).then_some(Doubt::MayHaveWaited));
     Some(match culprit {
@@ -132,8 +135,10 @@ fn alike(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
     let shape = |worker: &ExitReport| {
         // Ranks often print the same traceback at their start, and go on.
         let is_handled = !worker.has_failed() && (worker.is_exception_old || !has_ended_of_it);
-        let is_own = matches!(worker.symptom, Symptom::Own | Symptom::Memory);
-        let exception = worker.exception.as_ref().filter(|_| is_own && !is_handled)?;
+        let exception = worker
+            .exception
+            .as_ref()
+            .filter(|_| worker.symptom.is_from_program() && !is_handled)?;
         Some(exception.replace(|c: char| c.is_ascii_digit(), ""))
     };
     let common = Some(shape(first)?);
@@ -310,6 +315,25 @@ mod tests {
             ("-// 137/5/t 1/50/p", 1),
         ] {
             assert_eq!(judged(ranks), (culprit, false), "{ranks}");
+        }
+    }
+
+    #[test]
+    fn a_rank_that_has_given_up_first_is_not_missing_though_it_exits_last() {
+        for (ranks, lists, is_certain) in [
+            ("1/9/m -//n 1/5/m", [&[1][..], &[], &[0, 1]], true),
+            ("1/9/m 0/1/n 1/5/m", [&[1], &[], &[0, 1]], true),
+            // Rank 1 has come late, and found the others gone.
+            ("1/9/m 1/900/m 1/5/m", [&[1], &[0, 2], &[0, 1]], false),
+            // Rank 2 has come only after rank 0 had given up.
+            ("1/5/m -//n 1/9/m", [&[1, 2], &[], &[0, 1]], false),
+        ] {
+            let mut workers = workers(ranks);
+            for worker in workers.iter_mut().filter(|worker| worker.missed.is_some()) {
+                worker.missed = Some(lists[worker.rank].iter().copied().collect());
+            }
+            let finding = judge(&workers).unwrap();
+            assert_eq!((finding.rank, finding.doubt.is_none()), (Some(1), is_certain), "{ranks}");
         }
     }
 

@@ -11,6 +11,9 @@ pub(super) const COLLECTIVE_TIMEOUT: &str = "caught collective operation timeout
 pub(super) const EXIT_WARNING: &str = "destroy_process_group() was not called";
 /// The file from which Python calls the collectives of every back end.
 pub(super) const COLLECTIVES: &str = "torch/distributed/distributed_c10d.py";
+/// Both come with a small letter or a capital.
+const TIMED_OUT: &str = "imed out";
+const TIMEOUT: &str = "imeout";
 
 /// Each of these carries collectives, so what it reports may be about any rank.
 const LIBRARIES: &[&str] = &[
@@ -73,8 +76,8 @@ const PATTERNS: &[Pattern] = &[
         ("connectFullMesh", "RuntimeError: Gloo connectFullMesh failed"),
         ("Socket closed", "RuntimeError: [gloo/transport/tcp/pair.cc:210] Socket closed"),
         ("Socket unexpectedly closed", "RuntimeError: [gloo/transport/tcp/pair.cc:215] Socket unexpectedly closed"),
-        ("imed out", "musterpoint.Timeout: group \"a\", in join: timed out: missing 3 of 4"),
-        ("imeout", "torch.distributed.DistStoreError: wait timeout after 10000ms, keys: /default_pg/0/1"),
+        (TIMED_OUT, "musterpoint.Timeout: group \"a\", in join: timed out: missing 3 of 4"),
+        (TIMEOUT, "torch.distributed.DistStoreError: wait timeout after 10000ms, keys: /default_pg/0/1"),
         ("emote process exited", "what():  NCCL error: remote process exited or there was a network error"),
         ("ncclRemoteError", "ncclRemoteError: A call failed possibly due to a network error"),
         ("closed by remote peer", "ncclSystemError: Last error: socketProgress: Connection closed by remote peer b<4000>"),
@@ -115,7 +118,7 @@ pub(super) fn meaning_of(lines: &[&str]) -> Option<Symptom> {
 }
 
 pub(super) fn is_timeout(line: &str) -> bool {
-    ["imed out", "imeout"].iter().any(|text| line.contains(text))
+    [TIMED_OUT, TIMEOUT].iter().any(|text| line.contains(text))
 }
 
 #[cfg(test)]

@@ -49,7 +49,12 @@ pub(crate) struct LastWords {
 impl Symptom {
     /// Whether it shows that no other rank has caused it.
     pub(crate) fn is_own(self) -> bool {
-        matches!(self, Self::Own | Self::Memory | Self::Hardware)
+        self.is_from_program() || self == Self::Hardware
+    }
+
+    /// Whether the program has brought it about, so that every rank may meet it, or get over it.
+    pub(crate) fn is_from_program(self) -> bool {
+        matches!(self, Self::Own | Self::Memory)
     }
 }
 

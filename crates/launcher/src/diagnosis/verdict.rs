@@ -69,9 +69,7 @@ impl Verdict {
             Some((by_stacks, time)) => (review_hang(by_stacks, &workers), Some(time)),
             None => (judge(&workers).unwrap_or(unknown), None),
         };
-        let is_alike = matches!(finding.cause, Cause::FailedAlike(_));
-        let culprit =
-            workers.iter().find(|w| Some(w.rank) == finding.rank || (is_alike && w.has_failed()));
+        let culprit = finding.culprit(&workers);
         let first = culprit.into_iter().chain(&workers).find(|worker| worker.has_failed());
         let summary = match (quiet_for, first) {
             (Some(time), _) => Summary::Quiet(time),

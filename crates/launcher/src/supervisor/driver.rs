@@ -232,10 +232,9 @@ impl<'a> Driver<'a> {
 
             (Action::Say(notice), ..) => self.say(&notice),
             (Action::Publish(event, round), ..) => {
-                let (job, own) = (&self.launch.name, self.launch.settings().hello.process);
-                let json = event.to_json(job, round.as_deref(), &own, SystemTime::now());
                 if let Some(hook) = &self.event_hook {
-                    hook.send(json.clone());
+                    let (job, own) = (&self.launch.name, self.launch.settings().hello.process);
+                    hook.send(event.to_json(job, round.as_deref(), &own, SystemTime::now()));
                 }
             }
             (Action::SaveVerdict { verdict, placement, replaces }, ..) => {
@@ -425,7 +424,9 @@ fn worker_end(workers: &mut Workers, rank: usize, exit: Exit) -> WorkerEnd {
     let (words, _) = last_words(worker, None);
     let raised_at = worker.transcript.stderr_written_at().filter(|_| words.has_fresh_exception());
     match words.symptom {
-        Symptom::Own | Symptom::Memory => raised_at.map_or(WorkerEnd::Failed, WorkerEnd::Raised),
+        symptom if symptom.is_from_program() => {
+            raised_at.map_or(WorkerEnd::Failed, WorkerEnd::Raised)
+        }
         Symptom::Hardware => WorkerEnd::Failed,
         _ if words.is_collective_timeout() => WorkerEnd::TimedOut,
         _ => WorkerEnd::Complained,
