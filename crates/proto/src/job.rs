@@ -26,5 +26,7 @@ pub use self::lease::Lease;
 pub use self::monitor::{Monitor, MonitorAction};
 pub use self::node::{Node, NodeAction, RoundBreak, Settings};
 
+/// Every node that can reach a new coordinator has done so by then.
+pub const REDIAL_TIME: Duration = Duration::from_secs(2);
 /// How long a round keeps the job's name if it is out of touch, and its store neither answers nor refuses.
 const NAME_HOLD: Duration = Duration::from_secs(600);

@@ -9,6 +9,8 @@ use std::str::FromStr;
 use std::time::Duration;
 use std::{env, fmt, fs};
 
+use etcdrs::Client;
+use futures::future::try_join;
 use musterpoint_connector::{Endpoint, EndpointList};
 use musterpoint_proto::job::message::Record;
 use musterpoint_proto::status::Name;
@@ -50,6 +52,12 @@ pub struct Etcd {
     prefix: String,
     tls: Option<ClientTlsConfig>,
     credentials: Option<(String, String)>,
+}
+
+/// What etcd has of each job, by name.
+pub(crate) struct Jobs {
+    pub(crate) coordinators: Vec<(String, Endpoint)>,
+    pub(crate) records: Vec<(String, Record)>,
 }
 
 impl Etcd {
@@ -138,33 +146,33 @@ impl Etcd {
     /// Cancel safe: it changes nothing.
     #[doc(hidden)]
     pub async fn coordinators(&self, timeout: Duration) -> Result<Vec<(String, Endpoint)>, Error> {
-        self.list_coordinators(timeout).await.map_err(|cause| Context::default().error(cause))
+        let listing = self.read(timeout, |client| keys::list_leaders(client, &self.prefix));
+        listing.await.map_err(|cause| Context::default().error(cause))
     }
 
-    pub(crate) async fn list_coordinators(
-        &self,
-        timeout: Duration,
-    ) -> Result<Vec<(String, Endpoint)>, Cause> {
-        let cluster = Cluster::new(self.clone());
-        let listing = cluster.ask(timeout, |client| keys::list_leaders(client, &self.prefix));
-        listing.await.map_err(|failure| Cause::Etcd(failure.text))
-    }
-
-    pub(crate) async fn list_records(
-        &self,
-        timeout: Duration,
-    ) -> Result<Vec<(String, Record)>, Cause> {
-        let cluster = Cluster::new(self.clone());
-        let listing = cluster.ask(timeout, |client| keys::list_records(client, &self.prefix));
-        listing.await.map_err(|failure| Cause::Etcd(failure.text))
+    /// The same, and every job's newest round.
+    pub(crate) async fn jobs(&self, timeout: Duration) -> Result<Jobs, Cause> {
+        let listing = self.read(timeout, |client| {
+            let leaders = keys::list_leaders(client.clone(), &self.prefix);
+            try_join(leaders, keys::list_records(client, &self.prefix))
+        });
+        listing.await.map(|(coordinators, records)| Jobs { coordinators, records })
     }
 
     /// The names that have registrations or a lock. It fails as [`coordinators`](Self::coordinators) does.
     #[doc(hidden)]
     pub async fn names(&self, timeout: Duration) -> Result<Vec<Name>, Error> {
+        let listing = self.read(timeout, |client| names::describe_all(client, &self.prefix));
+        listing.await.map_err(|cause| Context::default().error(cause))
+    }
+
+    /// Makes one request, on connections of its own.
+    async fn read<T, F>(&self, timeout: Duration, request: impl Fn(Client) -> F) -> Result<T, Cause>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
         let cluster = Cluster::new(self.clone());
-        let listing = cluster.ask(timeout, |client| names::describe_all(client, &self.prefix));
-        listing.await.map_err(|failure| Context::default().error(Cause::Etcd(failure.text)))
+        cluster.ask(timeout, request).await.map_err(|failure| Cause::Etcd(failure.text))
     }
 
     pub(crate) fn name_keys(&self, name: &str) -> NameKeys {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use musterpoint_connector::{Connector, EndpointList, ToEndpoint};
 use musterpoint_proto::greeting::Role;
+use musterpoint_proto::job::REDIAL_TIME;
 use musterpoint_proto::job::message::{
     self, Answer, JobCall, JobNotice, Objection, Operator, Order, Steer,
 };
@@ -25,8 +26,6 @@ use crate::{Error, Security};
 const SILENCE: Duration = Duration::from_secs(5);
 /// How long to look for the next one. That outlasts a try at the last one's address, and an election.
 const TAKEOVER_TIME: Duration = Duration::from_secs(12);
-/// By then the nodes have found it.
-const REDIAL_TIME: Duration = Duration::from_secs(2);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_ANSWER_LEN: usize = 64 << 10;
 

@@ -384,6 +384,11 @@ impl Job {
         (self.is_settled, self.roster, self.proposal) = (false, None, None);
     }
 
+    /// The last run and its outcome, unless another has had a round since, or has waited for one in vain.
+    fn last_outcome(&self) -> Option<&(u64, Outcome)> {
+        self.outcomes.front().filter(|_| self.last.is_none() && self.abandoned.is_none())
+    }
+
     fn remember(&mut self, run: u64, outcome: Outcome) {
         self.outcomes.truncate(OUTCOMES_KEPT - 1);
         self.outcomes.push_front((run, outcome));

@@ -6,13 +6,12 @@ use std::time::{Duration, Instant};
 use musterpoint_util::after;
 
 use super::absences::Absences;
+use crate::job::REDIAL_TIME;
 use crate::job::message::{Ending, Faults, NodeReport, RoundInfo, Standing, Success};
 use crate::wire::{Departure, Process};
 
 /// How many members that have gone are remembered by name.
 pub(super) const NAMES_KEPT: usize = 8;
-/// Every node that can reach a new coordinator has done so by then.
-pub(super) const REDIAL_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) struct LastRound {

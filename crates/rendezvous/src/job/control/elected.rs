@@ -8,6 +8,7 @@ use musterpoint_proto::job::message::{Objection, Progress};
 
 use crate::Etcd;
 use crate::error::Cause;
+use crate::etcd::Jobs;
 
 /// Where the coordinator of `job` is. If there is no name, it fills in that of the only job.
 pub(super) async fn find(
@@ -15,8 +16,7 @@ pub(super) async fn find(
     job: &mut Option<String>,
     limit: Duration,
 ) -> Result<EndpointList, Cause> {
-    let (coordinators, records) =
-        tokio::try_join!(etcd.list_coordinators(limit), etcd.list_records(limit))?;
+    let Jobs { coordinators, records } = etcd.jobs(limit).await?;
     let outcome_of = |name: &String| {
         records.iter().find(|(own, _)| own == name).and_then(|(_, record)| match &record.progress {
             Progress::Over(outcome) => Some(outcome.clone()),

@@ -14,13 +14,13 @@ const NODES_SHOWN: usize = 2048;
 impl Job {
     pub(super) fn state(&self) -> JobState {
         let is_empty = self.nodes.len() == 0;
-        let outcome = self.outcomes.front().filter(|_| is_empty && self.abandoned.is_none());
+        let outcome = self.last_outcome().filter(|_| is_empty);
         match (self.last.as_ref().map(|last| &last.phase), outcome) {
             (Some(Phase::Running { out_of_touch: None, .. }), _) => JobState::Running,
             (Some(Phase::Running { .. }), _) => JobState::OutOfTouch,
             (Some(Phase::Stopping { .. }), _) => JobState::Stopping,
-            (None, Some((_, Outcome::Succeeded))) => JobState::Succeeded,
-            (None, Some((_, Outcome::Stopped(_)))) => JobState::Stopped,
+            (_, Some((_, Outcome::Succeeded))) => JobState::Succeeded,
+            (_, Some((_, Outcome::Stopped(_)))) => JobState::Stopped,
             // That includes a job whose nodes have all left between two rounds.
             _ if is_empty => JobState::Failed,
             _ => JobState::Gathering,
@@ -32,11 +32,7 @@ impl Job {
         let is_empty = self.nodes.len() == 0;
         match &self.last {
             Some(last) => (is_empty || !self.is_new_run()).then_some(last.round.id.run),
-            None => self
-                .outcomes
-                .front()
-                .filter(|_| is_empty && self.abandoned.is_none())
-                .map(|(run, _)| *run),
+            None => self.last_outcome().filter(|_| is_empty).map(|(run, _)| *run),
         }
         .filter(|&run| run != NO_RUN)
     }

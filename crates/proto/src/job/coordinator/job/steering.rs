@@ -6,7 +6,7 @@ use std::time::Instant;
 use musterpoint_util::after;
 
 use super::{Fitness, Job, Outbox, Peer, Phase, Role};
-use crate::job::coordinator::round::REDIAL_TIME;
+use crate::job::REDIAL_TIME;
 use crate::job::message::{
     Answer, Effect, Ending, JobNotice, Objection, Operator, Order, Outcome, RoundId, Steer,
 };
@@ -158,9 +158,7 @@ impl Job {
 
     /// For a job that has no node left.
     fn take_late_order(&mut self, steer: &Steer) -> Result<Effect, Objection> {
-        let has_outcome = self.last.is_none() && self.abandoned.is_none();
-        let outcome = self.outcomes.front().filter(|_| has_outcome);
-        let outcome = outcome.map(|(_, outcome)| outcome.clone());
+        let outcome = self.last_outcome().map(|(_, outcome)| outcome.clone());
         if steer.order != Order::Stop {
             return Err(Objection::Ended(outcome));
         }
