@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use futures::FutureExt;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdout, Command};
 
@@ -42,6 +43,8 @@ pub(crate) struct Process {
     pub(crate) child: Child,
     stdout: BufReader<ChildStdout>,
     stderr: BufReader<ChildStderr>,
+    /// The lines that the test has read from either.
+    transcript: String,
 }
 
 #[derive(Debug)]
@@ -66,17 +69,22 @@ impl Process {
         let mut child = command.kill_on_drop(true).spawn().unwrap();
         let stdout = BufReader::new(child.stdout.take().unwrap());
         let stderr = BufReader::new(child.stderr.take().unwrap());
-        Self { child, stdout, stderr }
+        Self { child, stdout, stderr, transcript: String::new() }
     }
 
     pub(crate) async fn line(&mut self) -> String {
-        soon((&mut self.stdout).lines().next_line()).await.unwrap().expect("stdout ended")
+        let line = soon((&mut self.stdout).lines().next_line()).await.unwrap();
+        self.note(line.expect("stdout ended"))
     }
 
     pub(crate) async fn log_line(&mut self) -> String {
-        without_times(
-            &soon((&mut self.stderr).lines().next_line()).await.unwrap().expect("stderr ended"),
-        )
+        let line = soon((&mut self.stderr).lines().next_line()).await.unwrap();
+        without_times(&self.note(line.expect("stderr ended")))
+    }
+
+    fn note(&mut self, line: String) -> String {
+        self.transcript.extend([&line, "\n"]);
+        line
     }
 
     pub(crate) async fn listening(&mut self) -> SocketAddr {
@@ -104,6 +112,19 @@ impl Process {
     pub(crate) async fn kill(mut self) -> Finished {
         self.child.start_kill().unwrap();
         self.finish().await
+    }
+}
+
+/// A test that fails shows what its programs have printed.
+impl Drop for Process {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let mut unread = Vec::new();
+            _ = self.stdout.read_to_end(&mut unread).now_or_never();
+            _ = self.stderr.read_to_end(&mut unread).now_or_never();
+            let (id, unread) = (self.child.id(), String::from_utf8_lossy(&unread));
+            eprintln!("process {id:?} has printed:\n{}{unread}", self.transcript);
+        }
     }
 }
 

@@ -14,8 +14,13 @@ pub(crate) const fn ms(millis: u64) -> Duration {
 }
 
 /// Turns a hang into a failure.
-pub(crate) async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(ms(20_000), future).await.expect("it should have happened by now")
+#[track_caller]
+pub(crate) fn soon<T>(future: impl Future<Output = T>) -> impl Future<Output = T> {
+    let caller = std::panic::Location::caller();
+    async move {
+        let result = tokio::time::timeout(ms(20_000), future).await;
+        result.unwrap_or_else(|_| panic!("the wait at {caller} should have ended by now"))
+    }
 }
 
 /// Asserts that `future` is still waiting once `proof` has completed.

@@ -12,10 +12,13 @@ mod job_cases;
 mod steering_cases;
 mod supervision_cases;
 
+use std::ops::Range;
 use std::panic::{RefUnwindSafe, catch_unwind};
 
 use self::cluster::Flaw;
 use self::histories::{Mode, get_round_bad_hosts, keep_their_promises};
+
+const FAILURES_SHOWN: usize = 10;
 
 /// The choices that make up a history.
 struct Dice(fastrand::Rng);
@@ -38,12 +41,12 @@ impl Dice {
     }
 }
 
-/// The first history that fails, with its message.
-fn first_failure(
-    seeds: impl IntoIterator<Item = u64>,
+/// The histories that fail, each with its message.
+fn failures(
+    seeds: Range<u64>,
     history: impl Fn(Dice) + RefUnwindSafe,
-) -> Option<(u64, String)> {
-    seeds.into_iter().find_map(|seed| {
+) -> impl Iterator<Item = (u64, String)> {
+    seeds.filter_map(move |seed| {
         let panic = catch_unwind(|| history(Dice::seeded(seed))).err()?;
         Some((seed, musterpoint_util::panic_error(&*panic).to_string()))
     })
@@ -53,9 +56,9 @@ fn run_histories(count: u64, history: impl Fn(Dice) + RefUnwindSafe) {
     let setting = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
     let seeds =
         setting("SEED").map_or(0..setting("HISTORIES").unwrap_or(count), |seed| seed..seed + 1);
-    if let Some((seed, _)) = first_failure(seeds, history) {
-        panic!("this history fails: SEED={seed}");
-    }
+    let failed =
+        Vec::from_iter(failures(seeds, history).take(FAILURES_SHOWN).map(|(seed, _)| seed));
+    assert!(failed.is_empty(), "these histories fail: SEED={failed:?}");
 }
 
 #[test]
@@ -85,7 +88,7 @@ fn the_histories_show_what_goes_wrong_without_the_watchdog_or_the_acknowledgemen
         (Flaw::NoAcknowledgements, &["after the job has succeeded", "has another outcome"]),
     ] {
         let found =
-            first_failure(0..2000, |dice| keep_their_promises(Mode::Steady, Some(flaw), dice));
+            failures(0..2000, |dice| keep_their_promises(Mode::Steady, Some(flaw), dice)).next();
         let (seed, message) = found.expect("no history fails");
         assert!(symptoms.iter().any(|symptom| message.contains(symptom)), "seed {seed}: {message}");
     }
