@@ -104,6 +104,14 @@ impl Server {
         is_done
     }
 
+    /// Stops coordinating jobs, and tells their nodes.
+    #[doc(hidden)]
+    pub fn resign(&self) {
+        let state = &mut *self.shared.lock();
+        state.store.resign();
+        self.shared.follow_up(state);
+    }
+
     /// The totals, and who is waiting for what.
     ///
     /// With very many waits this keeps the calling thread busy for a while.

@@ -44,6 +44,7 @@ pub struct Coordinator {
     empty: BTreeSet<(Instant, Arc<str>)>,
     rounds: RoundCounts,
     is_in_node: bool,
+    has_resigned: bool,
     cost: usize,
     outbox: Outbox,
 }
@@ -78,6 +79,7 @@ impl Coordinator {
         now: Instant,
     ) -> Result<(), ProtocolViolation> {
         let name = match (&call, self.peers.get(&peer)) {
+            _ if self.has_resigned => return Ok(()),
             _ if !call.is_valid() || self.operators.contains_key(&peer) => {
                 return Err(ProtocolViolation::JobMessage);
             }
@@ -124,6 +126,14 @@ impl Coordinator {
         if let Some(name) = self.peers.remove(&peer) {
             self.update(&name, now, |job, outbox| job.close(peer, is_silent, outbox, now));
         }
+    }
+
+    /// Forgets every job and answers nothing more. The nodes are told, so that none takes the close
+    /// that follows for the death of this host.
+    pub fn resign(&mut self) {
+        let Self { peers, mut outbox, .. } = std::mem::take(self);
+        outbox.send_all(peers.into_keys(), &JobNotice::Resigned);
+        (self.outbox, self.has_resigned) = (outbox, true);
     }
 
     /// When to call [`handle_timeout`](Self::handle_timeout).

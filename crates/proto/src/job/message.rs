@@ -183,6 +183,8 @@ pub enum JobNotice {
     InNode,
     /// To an operator.
     Answer(Answer),
+    /// This coordinator is about to close the connection, and the node that hosts it lives on.
+    Resigned,
 }
 
 /// What a node says of itself.

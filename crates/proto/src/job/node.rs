@@ -126,7 +126,7 @@ pub struct Node {
     events: VecDeque<NodeAction>,
 }
 
-/// Had that member succeeded, its coordinator would have said so before it closed.
+/// Had that member succeeded or resigned, its coordinator would have said so before it closed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum SoleMember {
     Connected,

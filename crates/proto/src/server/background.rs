@@ -112,6 +112,12 @@ impl Store {
         self.settle(now);
     }
 
+    /// See [`Coordinator::resign`].
+    pub fn resign(&mut self) {
+        self.jobs.resign();
+        self.send_job_events(&mut { Budget::FULL });
+    }
+
     /// Forgets every key and every client's process, for a store that serves one round after another.
     /// First it closes the connections that may use keys, and gives `false` until they are gone.
     pub fn try_clear_keys(&mut self) -> bool {

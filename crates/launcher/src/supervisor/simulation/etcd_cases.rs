@@ -139,3 +139,18 @@ fn a_spare_goes_on_when_the_only_member_is_elected_and_leaves() {
     let (_, hosts, restarts) = case.round(1);
     assert_eq!((hosts, restarts), (vec![1], 1));
 }
+
+#[test]
+fn a_spare_does_not_take_an_only_member_that_resigns_and_succeeds_for_dead() {
+    let mut case = running(1, 1, 2);
+    cut_from_etcd(&mut case, 0);
+    let has_resigned = |cluster: &Cluster| cluster.servers[0].coordinator.is_none();
+    case.cluster.run_until(2 * SILENCE, has_resigned).unwrap();
+    // The spare finds the round's port closed, as it would after a death.
+    case.cluster.toggle_pause(1);
+    case.cluster.finish(0);
+    assert_eq!(case.exit_of(0), NodeAction::Over(Outcome::Succeeded));
+    case.cluster.toggle_pause(1);
+    assert!(case.message_of(1).contains("round 0"));
+    assert_eq!(case.cluster.rounds.len(), 1);
+}

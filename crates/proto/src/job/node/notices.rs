@@ -29,6 +29,7 @@ impl Node {
                 self.conclude(outcome);
             }
             JobNotice::InNode => self.is_coordinator_in_node = true,
+            JobNotice::Resigned => self.sole_member = None,
             JobNotice::Report => self.is_reporter = Some(true),
             JobNotice::Drains(drains) if drains.is_valid() => self.take_drains(drains),
             JobNotice::Grow(id) => self.grow(id, now),

@@ -15,7 +15,7 @@ use musterpoint_proto::job::{Election, Node, NodeAction};
 use musterpoint_store::Server;
 use musterpoint_store::link::StoreLink;
 use musterpoint_util::{Timer, timeout};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::{Dial, Locator};
 use crate::Etcd;
@@ -27,6 +27,8 @@ use crate::now;
 
 /// How long a node that has ended tries to leave etcd in order. The leases do the rest.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a coordinator that has resigned stays up, so that it can write that to its nodes.
+const RESIGN_TIME: Duration = Duration::from_millis(50);
 
 type Answer = Result<View, Failure>;
 
@@ -140,7 +142,11 @@ impl Elected {
     /// Runs a coordinator for exactly as long as this node is the leader.
     fn follow_leadership(&mut self) {
         if !self.election.leader().is_some_and(|leader| leader.is_own) {
-            self.hosted.take().inspect(|_| tracing::debug!("no longer hosting the coordinator"));
+            if let Some((server, _)) = self.hosted.take() {
+                tracing::debug!("no longer hosting the coordinator");
+                server.resign();
+                tokio::spawn(sleep(RESIGN_TIME).map(|()| drop(server)));
+            }
         } else if let Some(Candidacy { acceptor, address }) = self.candidacy.take() {
             tracing::info!("elected to host the coordinator, at {address}");
             self.hosted = Some((Arc::new(self.access.job.store().listen(acceptor)), address));

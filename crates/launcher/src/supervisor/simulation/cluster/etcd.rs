@@ -202,8 +202,8 @@ impl Cluster {
         if leader == Some(own) {
             server.coordinator.get_or_insert_with(Coordinator::default);
         } else if leader.is_some() || server.coordinator.is_some() {
-            server.stop();
             voter.own = None;
+            self.resign(own);
         }
     }
 

@@ -83,6 +83,14 @@ impl Cluster {
             .retain(|_, link| self.servers[link.server].is_listening || !link.events.is_empty());
     }
 
+    pub(super) fn resign(&mut self, server: usize) {
+        if let Some(mut coordinator) = self.servers[server].coordinator.take() {
+            coordinator.resign();
+            self.run_coordinator(server, &mut coordinator);
+        }
+        self.servers[server].stop();
+    }
+
     fn run_coordinator(&mut self, server: usize, coordinator: &mut Coordinator) {
         let (now, mut links) = (self.now, std::mem::take(&mut self.links));
         links.retain(|&peer, link| {
