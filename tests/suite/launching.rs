@@ -23,14 +23,14 @@ pub(crate) fn sorted(text: &str) -> Vec<&str> {
     lines
 }
 
-/// The letter that `ps` shows. `line` is a word, such as a rank's prefix, and a process id.
+/// The letter that `ps` shows. `line` ends with a process id.
 pub(crate) fn state_of(line: &str) -> Option<char> {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", line.split(' ').nth(1).unwrap()));
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", line.rsplit(' ').next().unwrap()));
     stat.ok()?.rsplit_once(") ")?.1.chars().next()
 }
 
 pub(crate) fn is_running(line: &str) -> bool {
-    state_of(line).is_some_and(|state| state != 'Z')
+    state_of(line).is_some_and(|state| !matches!(state, 'Z' | 'X'))
 }
 
 #[tokio::test]

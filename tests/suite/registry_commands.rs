@@ -4,6 +4,7 @@ use nix::sys::signal::Signal::{SIGCONT, SIGHUP, SIGSTOP, SIGTERM};
 use serde_json::Value;
 
 use crate::backends::*;
+use crate::launching::is_running;
 use crate::process::Process;
 use crate::support::*;
 
@@ -25,11 +26,6 @@ async fn fence_and_pid(holder: &mut Process) -> (u64, String) {
     let line = holder.line().await;
     let (fence, pid) = line.split_once(' ').unwrap();
     (fence.parse().unwrap(), pid.into())
-}
-
-fn is_running(pid: &str) -> bool {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"));
-    stat.is_ok_and(|stat| !stat.contains(") Z "))
 }
 
 async fn say(process: &mut Process, line: &str) {

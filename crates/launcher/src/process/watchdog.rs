@@ -103,7 +103,7 @@ impl Watchdog {
 
 impl SocketKeeper {
     /// Keeps `socket` open, in place of the last, until the watchdog too has ended. So its peer
-    /// sees it close only once the workers of a killed launcher have been killed.
+    /// sees it close only once the workers of a killed launcher have ended.
     ///
     /// The watchdog reads only then: a descriptor stays open for as long as it is in its socket's queue.
     pub(crate) fn hold_open(&self, socket: BorrowedFd<'_>) {

@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal::{self, SIGKILL, SIGTERM};
@@ -13,6 +15,10 @@ use nix::unistd::{Pid, getpid, getppid, read, write};
 use super::OWNERS;
 use super::record::{RECORD_LEN, Record, SharedTime};
 use crate::process::tree::{self, ProcessInfo};
+
+/// A process that is stuck in a driver may never exit.
+const EXIT_WAIT: Duration = Duration::from_secs(2);
+const EXIT_POLL: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
 struct State {
@@ -53,8 +59,21 @@ pub fn run_watchdog() {
     if state.is_quitting {
         return state.kill_groups();
     }
-    state.kill_orphans(launcher);
+    let deadline = Instant::now() + EXIT_WAIT;
+    // The pipe closes before the launcher's children get their next parent, where strays are found.
+    wait_until(deadline, || getppid() != launcher);
+    // A killed process finishes the write that it is in, and keeps its ports and file locks, until it
+    // has had a turn to exit.
+    for pid in state.kill_orphans() {
+        wait_until(deadline, || tree::info(pid).is_none_or(|process| process.state == 'Z'));
+    }
     close_kept_socket();
+}
+
+fn wait_until(deadline: Instant, is_done: impl Fn() -> bool) {
+    while !is_done() && Instant::now() < deadline {
+        thread::sleep(EXIT_POLL);
+    }
 }
 
 /// Sends a FIN. With input unread, a mere exit would send an RST, which proves nothing to a store.
@@ -95,24 +114,25 @@ impl State {
         self.groups.iter().for_each(|&group| _ = killpg(group, SIGKILL));
     }
 
-    /// Kills the descendants of a launcher that has died. Some programs, such as GNU `timeout`, leave
-    /// their process group.
-    fn kill_orphans(&self, launcher: Pid) {
+    /// Kills and gives the descendants of a launcher that has died. Some programs, such as GNU
+    /// `timeout`, leave their process group.
+    fn kill_orphans(&self) -> HashSet<Pid> {
         let (mut killed, mut quiet_passes) = (HashSet::new(), 0);
         // A pass misses a process that is just being forked, or is getting another parent.
         while quiet_passes < 2 {
-            let found = self.orphans(launcher).into_iter().filter(|&pid| killed.insert(pid));
+            let found = self.orphans().into_iter().filter(|&pid| killed.insert(pid));
             let found = Vec::from_iter(found);
             self.kill_groups();
             // Children first, since a launcher among them may hold a lock for its own.
             found.iter().rev().for_each(|&pid| _ = kill(pid, SIGKILL));
             quiet_passes = if found.is_empty() { quiet_passes + 1 } else { 0 };
         }
+        killed
     }
 
     /// They get the same parent as this process. One that a batch queue has started with a worker's
     /// variables does not, and is another job's.
-    fn orphans(&self, launcher: Pid) -> Vec<Pid> {
+    fn orphans(&self) -> Vec<Pid> {
         let owners = std::env::var(OWNERS).unwrap_or_default();
         let (Some((_, id)), Some(own)) = (owners.rsplit_once(':'), tree::info(getpid())) else {
             return Vec::new();
@@ -124,8 +144,7 @@ impl State {
                 && process.started >= own.started
                 && (self.groups.contains(&process.group) || is_marked(process.pid))
         };
-        let adopted = [launcher, getppid()].into_iter().flat_map(tree::children);
-        let roots = adopted.filter_map(tree::info).filter(is_ours);
+        let roots = tree::children(getppid()).into_iter().filter_map(tree::info).filter(is_ours);
         roots.flat_map(|root| tree::with_descendants(root.pid)).map(|process| process.pid).collect()
     }
 
