@@ -346,10 +346,10 @@ async fn stacks_names_a_launcher_that_does_not_answer_and_the_history_a_lost_one
         .await
         .contains(&(root_cause(0) + "was lost with its node, which had ranks 0-1"))
     {}
-    eventually(async || coordinator.status("").await.contains("not back: 0 (host ")).await;
+    eventually(async || coordinator.status("").await.contains("job \"a\\nb\": gathering")).await;
     assert_says(
         coordinator.status("").await,
-        &["job \"a\\nb\": gathering", "ended ", "node 0 (host ", "was killed"],
+        &["not back: 0 (host ", "ended ", "node 0 (host ", "was killed"],
     );
 }
 

@@ -66,8 +66,7 @@ async fn a_second_interrupt_kills_at_once() {
 #[tokio::test]
 async fn suspending_the_launcher_suspends_every_rank() {
     let mut run = launch("-n 2", "echo $$; exec sleep 99");
-    let processes =
-        [run.line().await, run.line().await, format!("launcher {}", run.child.id().unwrap())];
+    let processes = [run.line().await, run.line().await, run.child.id().unwrap().to_string()];
     for (signal, state) in [(SIGTSTP, 'T'), (SIGCONT, 'S')] {
         run.signal(signal);
         eventually(async || processes.iter().all(|line| state_of(line) == Some(state))).await;
@@ -143,7 +142,7 @@ async fn the_attached_rank_has_the_terminal_and_its_ctrl_c_stops_the_job() {
     assert_eq!(run.line().await, "typed");
 
     keyboard.write_all(b"\x1a").unwrap();
-    let launcher = format!("launcher {}", run.child.id().unwrap());
+    let launcher = run.child.id().unwrap().to_string();
     eventually(async || state_of(&launcher) == Some('T')).await;
     run.signal(SIGCONT);
     let has_lent =

@@ -49,8 +49,9 @@ use crate::process::table::{WorkerTable, Workers};
 use crate::process::{Change, Processes, SWEEP_INTERVAL, environment};
 use crate::{Launch, LauncherEnd, Source};
 
-/// A round goes on without a step on its files that takes longer, as on a disk that is stuck.
-const DISK_TIMEOUT: Duration = Duration::from_millis(250);
+/// A round goes on without a step on its files that takes longer, as on a disk that is stuck. One
+/// that is only busy must not cost the verdict a recorded exception.
+const DISK_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Answers<'a> = FuturesUnordered<LocalBoxFuture<'a, Event>>;
 
