@@ -36,7 +36,7 @@ echo oom_kill 5 | tee /sys/fs/cgroup/memory.events >/sys/fs/cgroup/memory/memory
 """
 SETTINGS = "ulimit -c 0; TORCH_FR_DUMP_ON_TIMEOUT=0 TMPDIR=$PWD"
 LAUNCHERS = {
-    "ours": "musterpoint run -n {size} --nodes 3 --node-rank {node} --store node-a:29500 --hang-after 4s -- python",
+    "ours": "musterpoint run -n {size} --nodes 3 --node-rank {node} --store node-a:29500 --hang-after {hang} -- python",
     "torchrun": "torchrun --nproc-per-node {size} --nnodes 3 --node-rank {node} --master-addr node-a",
 }
 # A node of torchrun whose own workers have not failed waits for minutes, and has nothing to say.
@@ -70,13 +70,13 @@ def faults(seed: int, count: int) -> list[Fault]:
     ]
 
 
-def logs_of(launcher: str, fault: Fault) -> list[str]:
+def logs_of(launcher: str, fault: Fault, hang_after: str = "4s") -> list[str]:
     """Each node's stderr."""
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         cluster = Cluster(folder, cleanup)
         job = f"{JOB} {fault.kind} {fault.variant} {fault.rank} {fault.step} {fault.seed}"
-        lines = [LAUNCHERS[launcher].format(node=node, size=size) for node, size in enumerate(fault.sizes)]
+        lines = [LAUNCHERS[launcher].format(node=node, size=size, hang=hang_after) for node, size in enumerate(fault.sizes)]
         nodes = [
             cluster.start(
                 host,

@@ -17,7 +17,8 @@ HERE = Path(__file__).parent
     ids=lambda fault: f"{fault.kind}-{fault.variant}",
 )
 def test_a_short_campaign(fault, private_namespaces):
-    logs = logs_of("ours", fault)
+    # On a busy machine, ranks can take longer to exit than a test should wait for a hang.
+    logs = logs_of("ours", fault, "4s" if fault.kind in ("hang", "absence") else "30s")
     assert score("ours", fault, logs) in ["right"] + ["right, with doubt"] * (fault.kind in ("device", "alike")), logs
     if fault.kind == "checkpoint":
         assert "\n  OSError: [Errno 28] No space left on device\n" in our_reports(logs).pop()

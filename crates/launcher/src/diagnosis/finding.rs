@@ -82,8 +82,11 @@ impl Finding {
 
     /// Its rank among `workers`, or the first of those that have failed alike.
     pub(super) fn culprit<'a>(&self, workers: &'a [ExitReport]) -> Option<&'a ExitReport> {
-        let is_alike = matches!(self.cause, Cause::FailedAlike(_));
-        workers.iter().find(|w| Some(w.rank) == self.rank || (is_alike && w.has_failed()))
+        let Cause::FailedAlike(ranks) = &self.cause else {
+            return workers.iter().find(|worker| Some(worker.rank) == self.rank);
+        };
+        let first_failed = workers.iter().find(|worker| worker.has_failed());
+        first_failed.or_else(|| workers.iter().find(|worker| ranks.contains(worker.rank)))
     }
 }
 

@@ -131,10 +131,10 @@ fn missed(failed: &[&ExitReport], workers: &[ExitReport]) -> Option<Finding> {
 
 /// Most ranks have raised what the first has, apart from its numbers. Some may have been stopped since.
 fn alike(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
-    let has_ended_of_it = first.exit.is_some_and(Exit::may_be_exception);
+    let may_end_of_it = first.exit.is_none_or(Exit::may_be_exception);
     let shape = |worker: &ExitReport| {
         // Ranks often print the same traceback at their start, and go on.
-        let is_handled = !worker.has_failed() && (worker.is_exception_old || !has_ended_of_it);
+        let is_handled = !worker.has_failed() && (worker.is_exception_old || !may_end_of_it);
         let exception = worker
             .exception
             .as_ref()
@@ -146,9 +146,12 @@ fn alike(first: &ExitReport, workers: &[ExitReport]) -> Option<Finding> {
         workers.iter().partition(|worker| shape(worker) == common);
     let ranks = |workers: &[&ExitReport]| some_of(workers.iter().map(|worker| worker.rank));
     let cause = Cause::FailedAlike(ranks(&same).filter(|_| same.len() > others.len().max(1))?);
-    let is_alone = same.iter().filter(|worker| worker.has_failed()).count() == 1;
-    let doubt = ranks(&others).map(Doubt::NotAlike);
-    Some(Finding { rank: None, cause, doubt: doubt.or(is_alone.then_some(Doubt::OneHasEnded)) })
+    let doubt = match same.iter().filter(|worker| worker.has_failed()).count() {
+        0 => Some(Doubt::MayHaveHandled),
+        1 => Some(Doubt::OneHasEnded),
+        _ => None,
+    };
+    Some(Finding { rank: None, cause, doubt: ranks(&others).map(Doubt::NotAlike).or(doubt) })
 }
 
 /// Holds what the stacks of a hang suggest against the workers' last words, in the order of [`judge`].
@@ -165,7 +168,11 @@ pub(super) fn review_hang(by_stacks: Finding, workers: &[ExitReport]) -> Finding
     let Some(bystander) = workers.iter().filter(is_suspect).find(complains) else {
         return match by_stacks.rank {
             Some(_) => by_stacks,
-            None => judge(workers).or_else(|| unheard_of(workers)).unwrap_or(by_stacks),
+            // They may all have raised an exception, and be slow to exit.
+            None => judge(workers)
+                .or_else(|| alike(workers.iter().find(|w| w.exception.is_some())?, workers))
+                .or_else(|| unheard_of(workers))
+                .unwrap_or(by_stacks),
         };
     };
     let doubt = Some(Doubt::HangsButComplained(bystander.rank));
@@ -362,6 +369,8 @@ mod tests {
             ("-//p -// -//", Some(0), (Some(0), false)),
             ("-//p 0/5/ -//p", None, (Some(1), false)),
             ("-// -//e -//", None, (Some(1), false)),
+            ("-//e -//e -//e", None, (None, false)),
+            ("-//o -//o -//o", None, (None, true)),
             ("-// -// -//", None, (None, true)),
             ("1/5/a 1/6/a -//p", None, (Some(1), true)),
         ] {
