@@ -127,6 +127,8 @@ struct Leadership {
     /// The live record's round, as the coordinator knows it. Only that may be replaced.
     basis: Option<RoundId>,
     proposal: Option<Record>,
+    /// The last proposal that etcd has taken.
+    written: Option<Record>,
 }
 
 /// A round that this node joins once etcd has shown it.
@@ -223,7 +225,11 @@ impl Election {
         };
         self.check_leadership(view, is_alone, node, now);
         self.confirm(view, node, now);
-        node.learn(view.record());
+        // An outcome that its own coordinator has had written comes from there, to all nodes at once.
+        let written = self.leadership.as_ref().and_then(|leadership| leadership.written.as_ref());
+        node.learn(
+            view.record().filter(|&record| Some(record) != written.filter(|own| !own.is_live())),
+        );
         let is_recorded = self.check_record(view, node, now);
         let leader = view
             .leader
@@ -335,12 +341,14 @@ impl Election {
 
     fn check_leadership(&mut self, view: &View, is_alone: bool, node: &mut Node, now: Instant) {
         let Some(leadership) = &mut self.leadership else { return };
-        if let Some(record) = leadership
-            .proposal
-            .take_if(|own| own.is_live() && view.live_round() == Some(own.round.id))
-        {
-            leadership.basis = Some(record.round.id);
-            node.committed(record.round.id);
+        let is_written = |own: &mut Record| match own.is_live() {
+            true => view.live_round() == Some(own.round.id),
+            false => view.record() == Some(own),
+        };
+        if let Some(record) = leadership.proposal.take_if(is_written) {
+            leadership.basis = view.live_round();
+            node.committed(&record);
+            leadership.written = Some(record);
         }
         // If it is this host that the others cannot reach, they need a coordinator of their own.
         let stranded = node.stranded_after().filter(|&round| {
@@ -398,6 +406,7 @@ impl Election {
             leases: Vec::new(),
             basis: view.live_round(),
             proposal: None,
+            written: None,
         });
         if pending.is_renewal {
             leadership.until = until;

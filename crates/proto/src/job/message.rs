@@ -65,6 +65,8 @@ pub enum JobCall {
     History(Vec<PastRound>),
     /// The answer to [`JobNotice::Commit`], once etcd has that round.
     Committed(RoundId),
+    /// The same, once etcd has the run's outcome.
+    Recorded,
     /// Asks for more time to stop the workers of a round that is over.
     Extend,
     /// This moment suits a job that grows only [after a certain line](Growth::After).
@@ -120,6 +122,7 @@ impl JobCall {
             | Self::Pong
             | Self::Extend
             | Self::Committed(_)
+            | Self::Recorded
             | Self::MayGrow
             | Self::HangUp
             | Self::GiveUp => true,
@@ -164,7 +167,8 @@ pub enum JobNotice {
     History(Vec<PastRound>),
     /// To a member: end this round so, for an operator or since another goes on in its place.
     End(RoundId, Ending),
-    /// To the node that etcd has elected: write this there, and answer with [`JobCall::Committed`].
+    /// To the node that etcd has elected: write this there, and answer with [`JobCall::Committed`]
+    /// or [`JobCall::Recorded`].
     Commit(Record),
     /// The answer to [`JobCall::Extend`]: for this long after that was sent, no round starts unless
     /// the node is back.

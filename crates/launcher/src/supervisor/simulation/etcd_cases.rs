@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use musterpoint_proto::job::NodeAction;
 use musterpoint_proto::job::election::View;
-use musterpoint_proto::job::message::Outcome;
+use musterpoint_proto::job::message::{Order, Outcome};
 
 use super::cluster::{Cluster, GRACE, Leak, SETTLE, SILENCE, State};
 use super::job_cases::{AT_ONCE, Case};
@@ -153,4 +153,24 @@ fn a_spare_does_not_take_an_only_member_that_resigns_and_succeeds_for_dead() {
     case.cluster.toggle_pause(1);
     assert!(case.message_of(1).contains("round 0"));
     assert_eq!(case.cluster.rounds.len(), 1);
+}
+
+#[test]
+fn an_elected_node_that_is_cut_off_does_not_fail_a_run_that_goes_on() {
+    let mut case = Case::new(Cluster::new(1, 2).with_etcd(), 0);
+    case.cluster.max_restarts = 0;
+    for rank in [1, 0] {
+        case.cluster.start(Some(rank));
+        case.wait(SETTLE / 2);
+    }
+    assert_eq!((case.round(0).1, case.cluster.elected()), (vec![1, 0], Some(0)));
+
+    // The lead gets the order and ends the round, which the elected node never hears.
+    let (now, elected) = (case.cluster.now, &mut case.cluster.hosts[0]);
+    (elected.cut_since, elected.leak) = (Some(now), Leak::Outgoing);
+    case.cluster.steer(Order::Restart(None));
+    case.wait(SILENCE * 3 / 4);
+    cut_from_etcd(&mut case, 0);
+    assert!(matches!(case.exit_of(0), NodeAction::TimedOut(_)));
+    assert_eq!(case.round(1).1, [1]);
 }

@@ -63,8 +63,8 @@ pub(super) struct Job {
     /// The node that etcd has elected to host this coordinator, and the round that it is committing.
     elected: Option<Peer>,
     proposal: Option<Proposal>,
-    /// The elected node, once it has been asked to record the last round's success.
-    recorder: Option<Peer>,
+    /// The run's outcome until etcd has it, and the elected node once that has been asked to write it.
+    unrecorded: Option<(Outcome, Option<Peer>)>,
     /// How earlier runs have ended, for nodes that return late.
     outcomes: VecDeque<(u64, Outcome)>,
     /// Since when no node has been connected.
@@ -114,7 +114,7 @@ impl Job {
             offer: None,
             elected: None,
             proposal: None,
-            recorder: None,
+            unrecorded: None,
             outcomes: VecDeque::new(),
             empty_since: None,
             roster: None,
@@ -205,10 +205,19 @@ impl Job {
                 self.history.merge(rounds, now)
             }
             JobCall::Committed(id) if self.elected == Some(peer) => {
-                self.take_commit(id, outbox, now)
+                self.take_commit(id, outbox, now);
+            }
+            JobCall::Recorded if self.elected == Some(peer) => {
+                if let Some((outcome, _)) = self.unrecorded.take() {
+                    self.end_run(outcome, outbox, now);
+                }
             }
             JobCall::Stop(by) if self.nodes.get(peer).is_some() => self.stop(by),
-            JobCall::Stop(_) | JobCall::History(_) | JobCall::Committed(_) | JobCall::Steer(_) => {}
+            JobCall::Stop(_)
+            | JobCall::History(_)
+            | JobCall::Committed(_)
+            | JobCall::Recorded
+            | JobCall::Steer(_) => {}
         }
     }
 
@@ -316,7 +325,7 @@ impl Job {
             Role::Spare | Role::Candidate | Role::Survivor => Role::Spare,
         });
         (self.last, self.is_settled, self.roster) = (Some(round), false, None);
-        (self.offer, self.proposal, self.recorder) = (None, None, None);
+        (self.offer, self.proposal, self.unrecorded) = (None, None, None);
         (self.abandoned, self.is_timeout_reported) = (None, false);
     }
 
@@ -380,7 +389,7 @@ impl Job {
             None if matches!(outcome, Outcome::Stopped(_)) => self.remember(NO_RUN, outcome),
             None => {}
         }
-        self.abandoned = None;
+        (self.abandoned, self.unrecorded) = (None, None);
         (self.is_settled, self.roster, self.proposal) = (false, None, None);
     }
 

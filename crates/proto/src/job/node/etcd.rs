@@ -63,8 +63,12 @@ impl Node {
     }
 
     /// The answer to [`NodeAction::Commit`].
-    pub(in crate::job) fn committed(&mut self, id: RoundId) {
-        self.send(JobCall::Committed(id));
+    pub(in crate::job) fn committed(&mut self, record: &Record) {
+        self.send(if record.is_live() {
+            JobCall::Committed(record.round.id)
+        } else {
+            JobCall::Recorded
+        });
     }
 
     /// The answer to [`NodeAction::Confirm`].

@@ -26,6 +26,17 @@ impl Cluster {
         }
         let outcome = self.outcomes.get(&id.run);
         assert!(outcome != Some(&true), "{id:?} starts after the job has succeeded");
+        // A new plain coordinator cannot know that the last has called the run a failure. It goes on
+        // if a member has seen the round end in a way that uses no restart.
+        let (rounds, restarts) =
+            (self.rounds.iter().map(|s| &s.round), self.rounds[round].round.restarts);
+        let last = rounds.rev().find(|r| r.id.run == id.run && r.id.number < id.number);
+        if self.etcd.is_none()
+            && self.servers.len() > 1
+            && last.is_some_and(|r| r.restarts == restarts)
+        {
+            self.outcomes.remove(&id.run);
+        }
     }
 
     /// A success is that of the run's last round, all of whose workers have succeeded, and no member

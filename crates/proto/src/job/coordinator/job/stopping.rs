@@ -54,7 +54,7 @@ impl Job {
         else {
             return None;
         };
-        if *ending == Ending::Finished {
+        if *ending == Ending::Finished || self.unrecorded.is_some() {
             return None;
         }
         let survivors = match (self.nodes.count(Role::Member), last.absences.has_unknown()) {
@@ -80,16 +80,24 @@ impl Job {
             }
             return;
         }
-        if ending == Ending::Finished {
-            return self.record_success(outbox, now);
+        let has_finished = ending == Ending::Finished;
+        if let Some(outcome) = last.round.outcome(&ending).filter(|_| is_due || has_finished) {
+            // An elected coordinator may have been deposed. Where members that it does not hear from
+            // may have seen another ending, only etcd can rule out that they go on.
+            let is_agreed =
+                last.is_confirmed() || !(has_finished || matches!(ending, Ending::Lost { .. }));
+            if is_agreed || !self.rules.needs_commit {
+                return self.end_run(outcome, outbox, now);
+            }
+            self.unrecorded.get_or_insert((outcome, None));
+        }
+        if self.unrecorded.is_some() {
+            return self.ask_to_record(outbox);
         }
         if !is_due {
             return;
         }
         tracing::debug!(number = last.round.id.number, %ending, "a round has ended");
-        if let Some(outcome) = last.round.outcome(&ending) {
-            return self.end_run(outcome, outbox, now);
-        }
         let (id, restarts) =
             (last.round.id, last.round.restarts + u32::from(ending.uses_restart()));
         let paused_until = self.learn(&ending, outbox, now);
@@ -104,17 +112,13 @@ impl Job {
         }
     }
 
-    /// An elected coordinator may have been deposed, so only etcd can rule another round out. The
-    /// nodes learn of the success from there.
-    fn record_success(&mut self, outbox: &mut Outbox, now: Instant) {
-        let Some(last) = &self.last else { return };
-        if last.is_confirmed() || !self.rules.needs_commit {
-            return self.end_run(Outcome::Succeeded, outbox, now);
-        }
-        if let Some(elected) = self.elected.filter(|&elected| self.recorder != Some(elected)) {
-            let (round, progress) = (last.round.clone(), Progress::Over(Outcome::Succeeded));
+    fn ask_to_record(&mut self, outbox: &mut Outbox) {
+        if let (Some(last), Some((outcome, recorder))) = (&self.last, &mut self.unrecorded)
+            && let Some(elected) = self.elected.filter(|&elected| *recorder != Some(elected))
+        {
+            let (round, progress) = (last.round.clone(), Progress::Over(outcome.clone()));
             let record = Record { round, members: Vec::new(), progress };
-            outbox.send(*self.recorder.insert(elected), &JobNotice::Commit(record));
+            outbox.send(*recorder.insert(elected), &JobNotice::Commit(record));
         }
     }
 }
