@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import sys
 import threading
 from contextlib import ExitStack
 
@@ -155,7 +156,7 @@ def test_a_firewalls_reset_does_not_pass_a_lock_on_while_its_command_runs(hosts,
     server, first, second = hosts
     store, pid = Store(server).address, tmp_path / "pid"
     (tmp_path / "first").write_text(f"trap '' TERM; echo $$ > {pid}; echo held; exec sleep 600")
-    (tmp_path / "second").write_text(f"! grep -sv ') Z ' /proc/$(cat {pid})/stat")
+    (tmp_path / "second").write_text(f"! grep -sv ') [ZX] ' /proc/$(cat {pid})/stat")
     holder = first.start(f"musterpoint lock job --silence {SILENCE} --store {store} -- sh {tmp_path}/first")
     line_with(holder, "held")
     waiter = second.start(f"musterpoint lock job --silence {SILENCE} --store {store} -- sh {tmp_path}/second")
@@ -165,6 +166,28 @@ def test_a_firewalls_reset_does_not_pass_a_lock_on_while_its_command_runs(hosts,
     first.run("nft add rule inet faults input tcp sport 29500 reject with tcp reset")
     finish(waiter)
     assert "the lock is lost" in finish(holder, 137)
+
+
+def test_the_next_holder_gets_the_file_lock_of_a_killed_one_with_threads(hosts, tmp_path):
+    host, file = hosts[0], tmp_path / "file"
+    store = Store(host).address
+    lock = f"musterpoint lock job --silence {SILENCE} --store {store} --"
+    # Its first thread ends at once, and the last has to free the memory before it closes the file.
+    (tmp_path / "first.py").write_text(f"""
+import fcntl, threading, time
+fcntl.flock(file := open("{file}", "w"), fcntl.LOCK_EX)
+data = b"x" * (256 << 20)
+for _ in range(4):
+    threading.Thread(target=time.sleep, args=[600]).start()
+print("held", flush=True)
+time.sleep(600)
+""")
+    holder = host.start(f"{lock} {sys.executable} {tmp_path}/first.py")
+    line_with(holder, "held")
+    waiter = host.start(f"{lock} flock --nonblock {file} true")
+    eventually(lambda: "1 waiting" in host.run(f"musterpoint status --store {store}"))
+    holder.kill()
+    finish(waiter)
 
 
 def test_a_stranger_can_neither_register_nor_watch_nor_lock(hosts):

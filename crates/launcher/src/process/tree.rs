@@ -19,6 +19,8 @@ pub(crate) struct ProcessInfo {
     pub(crate) state: char,
     /// Whether it has begun to exit, so that no signal changes how it ends.
     pub(crate) is_exiting: bool,
+    /// Whether its last thread has ended. The state is only that of the first.
+    pub(crate) has_exited: bool,
     /// Whether it still runs its parent's program.
     pub(crate) is_fork: bool,
     /// When it was started, in ticks.
@@ -43,6 +45,7 @@ pub(crate) fn info(pid: Pid) -> Option<ProcessInfo> {
         pid,
         state: stat.state,
         is_exiting: flags.contains(StatFlags::PF_EXITING),
+        has_exited: stat.state == 'Z' && stat.num_threads <= 1,
         is_fork: flags.contains(StatFlags::PF_FORKNOEXEC),
         started: stat.starttime,
         group: Pid::from_raw(stat.pgrp),

@@ -66,6 +66,7 @@ impl Watchdog {
             command.stdout(OwnedFd::from(sockets.1.try_clone()?)).process_group(0).spawn()?;
         let pipe = Arc::new(writer);
         let sender = WatchdogSender(Arc::downgrade(&pipe));
+        sender.send(Record::Launcher(Pid::this().as_raw()));
         let sockets = SocketKeeper(Arc::new(sockets));
         Ok(Self { owners, pipe: Some(pipe), sender, _reader: reader, sockets, epoch: 0, process })
     }

@@ -22,6 +22,7 @@ const EXIT_POLL: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
 struct State {
+    launcher: Option<Pid>,
     groups: HashSet<Pid>,
     /// The group that was registered since the last announcement.
     newest: Option<Pid>,
@@ -36,7 +37,7 @@ struct State {
 pub fn run_watchdog() {
     // A scheduler signals every process of a job, and may kill the launcher only later.
     _ = SigSet::all().thread_block();
-    let (mut state, launcher, stdin) = (State::default(), getppid(), io::stdin());
+    let (mut state, stdin) = (State::default(), io::stdin());
     let mut record = [0; RECORD_LEN];
     loop {
         let left = state.stop_at.or(state.kill_at).map(SharedTime::time_left);
@@ -51,9 +52,9 @@ pub fn run_watchdog() {
                 _ => break,
             }
         } else if state.stop_at.take_if(|at| at.time_left().is_zero()).is_some() {
-            state.fire(SIGTERM, launcher);
+            state.fire(SIGTERM);
         } else if state.kill_at.take_if(|at| at.time_left().is_zero()).is_some() {
-            state.fire(SIGKILL, launcher);
+            state.fire(SIGKILL);
         }
     }
     if state.is_quitting {
@@ -61,11 +62,11 @@ pub fn run_watchdog() {
     }
     let deadline = Instant::now() + EXIT_WAIT;
     // The pipe closes before the launcher's children get their next parent, where strays are found.
-    wait_until(deadline, || getppid() != launcher);
+    wait_until(deadline, || Some(getppid()) != state.launcher);
     // A killed process finishes the write that it is in, and keeps its ports and file locks, until it
     // has had a turn to exit.
     for pid in state.kill_orphans() {
-        wait_until(deadline, || tree::info(pid).is_none_or(|process| process.state == 'Z'));
+        wait_until(deadline, || tree::info(pid).is_none_or(|process| process.has_exited));
     }
     close_kept_socket();
 }
@@ -92,6 +93,7 @@ fn close_kept_socket() {
 impl State {
     fn take(&mut self, record: Record) {
         match record {
+            Record::Launcher(id) => self.launcher = Some(Pid::from_raw(id)),
             // With 0 or 1, `killpg` would signal our own group or every process.
             Record::Register(..=1) => {}
             Record::Register(id) => {
@@ -149,14 +151,17 @@ impl State {
     }
 
     /// Signals every process of the round, those that have left their groups included.
-    fn fire(&self, signal: Signal, launcher: Pid) {
+    fn fire(&self, signal: Signal) {
         _ = write(io::stdout(), &self.epoch.to_ne_bytes());
         self.groups.difference(&self.spared).for_each(|&group| _ = killpg(group, signal));
         // One that is being killed may have forked just before, so look again until none is new.
         let mut signalled = HashSet::new();
         loop {
-            let children =
-                tree::children(launcher).into_iter().filter(|c| !self.spared.contains(c));
+            let children = self
+                .launcher
+                .into_iter()
+                .flat_map(tree::children)
+                .filter(|c| !self.spared.contains(c));
             let strays = children.flat_map(tree::with_descendants);
             let strays =
                 strays.filter(|p| !self.groups.contains(&p.group) && signalled.insert(p.pid));

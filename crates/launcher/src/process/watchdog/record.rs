@@ -10,6 +10,8 @@ pub(super) const RECORD_LEN: usize = 48;
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Record {
+    /// The first record. The launcher may be dead before the watchdog can ask for its parent.
+    Launcher(i32),
     Register(i32),
     Unregister(i32),
     Spare(i32),
