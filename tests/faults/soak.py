@@ -29,7 +29,7 @@ echo $MUSTERPOINT_ROUND $WORLD_SIZE $MUSTERPOINT_STORE $$ >>$1
     test $((MUSTERPOINT_ROUND % 3)) = 0 && trap '' TERM
     while :; do echo $MUSTERPOINT_ROUND $MUSTERPOINT_STORE >>$1.writes; sleep 0.02; done
 ) &
-exit $(musterpoint kv get exit --timeout 1h)
+exit $(musterpoint kv get exit --timeout 1h || echo 9)
 """
 
 Repair = Callable[[], object]

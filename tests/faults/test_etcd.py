@@ -16,7 +16,7 @@ SILENCE = 3
 WORKER = """
 musterpoint join all >/dev/null
 echo round $MUSTERPOINT_ROUND size $WORLD_SIZE of run $MUSTERPOINT_RUN store $MUSTERPOINT_STORE
-exit $(musterpoint kv get exit --timeout 10m)
+exit $(musterpoint kv get exit --timeout 10m || echo 9)
 """
 
 

@@ -16,7 +16,7 @@ use crate::support::*;
 
 /// Fails in the rounds before `$FIRST`, and then exits with the code that is put in its round's store.
 const WORKER: &str = "$0 join all >/dev/null; test $MUSTERPOINT_ROUND -ge $FIRST || exit 3
-    echo $MUSTERPOINT_ROUND $RANK/$WORLD_SIZE $MUSTERPOINT_STORE; exit $($0 kv get exit)";
+    echo $MUSTERPOINT_ROUND $RANK/$WORLD_SIZE $MUSTERPOINT_STORE; exit $($0 kv get exit || echo 9)";
 
 fn node(coordinator: SocketAddr, options: &str, first: u32) -> Process {
     launch(
