@@ -76,7 +76,9 @@ def logs_of(launcher: str, fault: Fault, hang_after: str = "4s") -> list[str]:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         cluster = Cluster(folder, cleanup)
         job = f"{JOB} {fault.kind} {fault.variant} {fault.rank} {fault.step} {fault.seed}"
-        lines = [LAUNCHERS[launcher].format(node=node, size=size, hang=hang_after) for node, size in enumerate(fault.sizes)]
+        lines = [
+            LAUNCHERS[launcher].format(node=node, size=size, hang=hang_after) for node, size in enumerate(fault.sizes)
+        ]
         nodes = [
             cluster.start(
                 host,
