@@ -127,8 +127,8 @@ struct Leadership {
     /// The live record's round, as the coordinator knows it. Only that may be replaced.
     basis: Option<RoundId>,
     proposal: Option<Record>,
-    /// The last proposal that etcd has taken.
-    written: Option<Record>,
+    /// The end of a run that its coordinator has had written. All nodes learn of that from there.
+    own_outcome: Option<Record>,
 }
 
 /// A round that this node joins once etcd has shown it.
@@ -225,11 +225,8 @@ impl Election {
         };
         self.check_leadership(view, is_alone, node, now);
         self.confirm(view, node, now);
-        // An outcome that its own coordinator has had written comes from there, to all nodes at once.
-        let written = self.leadership.as_ref().and_then(|leadership| leadership.written.as_ref());
-        node.learn(
-            view.record().filter(|&record| Some(record) != written.filter(|own| !own.is_live())),
-        );
+        let own_outcome = self.leadership.as_ref().and_then(|own| own.own_outcome.as_ref());
+        node.learn(view.record().filter(|&record| Some(record) != own_outcome));
         let is_recorded = self.check_record(view, node, now);
         let leader = view
             .leader
@@ -348,7 +345,7 @@ impl Election {
         if let Some(record) = leadership.proposal.take_if(is_written) {
             leadership.basis = view.live_round();
             node.committed(&record);
-            leadership.written = Some(record);
+            leadership.own_outcome = (!record.is_live()).then_some(record);
         }
         // If it is this host that the others cannot reach, they need a coordinator of their own.
         let stranded = node.stranded_after().filter(|&round| {
@@ -406,7 +403,7 @@ impl Election {
             leases: Vec::new(),
             basis: view.live_round(),
             proposal: None,
-            written: None,
+            own_outcome: None,
         });
         if pending.is_renewal {
             leadership.until = until;
